@@ -1,0 +1,32 @@
+"""The errors that fuser raises. Each says what is wrong, and where in the user's code or file."""
+
+from __future__ import annotations
+
+
+class FuserError(Exception):
+    """The base of every error that fuser raises on purpose."""
+
+    def __init__(self, message: str, where: str = "") -> None:
+        super().__init__(f"{where}: {message}" if where else message)
+        self.message = message
+        self.where = where
+
+
+class IRError(FuserError):
+    """IR that is malformed, or at the wrong level for what was asked."""
+
+
+class TraceError(FuserError):
+    """A function does something that fuser cannot turn into a program."""
+
+
+class ScheduleError(FuserError):
+    """A schedule is illegal, or does not fit the device or the arguments."""
+
+
+class ArgumentError(FuserError):
+    """The arguments of a call cannot be used."""
+
+
+class SanitizerError(FuserError):
+    """The simulator saw a kernel do what would be undefined on a GPU."""

@@ -1,0 +1,87 @@
+"""Reads index expressions and conditions from IR text."""
+
+from __future__ import annotations
+
+from xdsl.parser import AttrParser
+
+from fuser.dialects.index.algebra import maximum, minimum, xor
+from fuser.dialects.index.conditions import all_of, equal, less
+from fuser.dialects.index.expr import FALSE, TRUE, Expr, Var, const
+
+_CALLS = {"min": minimum, "max": maximum, "xor": xor}
+
+
+def declared(parser: AttrParser) -> dict[str, Var]:
+    """The variables that the text has declared so far. The verifier checks their scopes."""
+    names: dict[str, Var] = vars(parser).setdefault("index_variables", {})
+    return names
+
+
+def declare(parser: AttrParser, variable: Var) -> Var:
+    declared(parser)[variable.name] = variable
+    return variable
+
+
+def parse_var(parser: AttrParser) -> Var:
+    start = parser.pos
+    name = parser.parse_identifier(" (an index variable)")
+    if name not in declared(parser):
+        parser.raise_error(f"index variable `{name}` is not declared", start)
+    return declared(parser)[name]
+
+
+def _parse_atom(parser: AttrParser) -> Expr:
+    if parser.parse_optional_punctuation("-"):
+        return -_parse_atom(parser)
+    if (value := parser.parse_optional_integer(allow_boolean=False)) is not None:
+        return const(value)
+    if parser.parse_optional_punctuation("("):
+        inner = parse_expr(parser)
+        parser.parse_punctuation(")")
+        return inner
+    for name, call in _CALLS.items():
+        if parser.parse_optional_keyword(name):
+            with parser.in_parens():
+                first = parse_expr(parser)
+                parser.parse_punctuation(",")
+                return call(first, parse_expr(parser))
+    return parse_var(parser)
+
+
+def _parse_product(parser: AttrParser) -> Expr:
+    value = _parse_atom(parser)
+    while True:
+        if parser.parse_optional_punctuation("*"):
+            value *= _parse_atom(parser)
+        elif word := parser.parse_optional_keyword_in(("floordiv", "mod")):
+            divisor = _parse_atom(parser)
+            if divisor.lo < 1:
+                parser.raise_error(f"the divisor `{divisor}` is not surely positive")
+            value = value % divisor if word == "mod" else value // divisor
+        else:
+            return value
+
+
+def parse_expr(parser: AttrParser) -> Expr:
+    value = _parse_product(parser)
+    while sign := parser.parse_optional_punctuation("+") or parser.parse_optional_punctuation("-"):
+        value += _parse_product(parser) * (1 if sign == "+" else -1)
+    return value
+
+
+def _parse_comparison(parser: AttrParser) -> Expr:
+    if (known := parser.parse_optional_boolean()) is not None:
+        return TRUE if known else FALSE
+    left = parse_expr(parser)
+    if parser.parse_optional_punctuation("<"):
+        return less(left, parse_expr(parser))
+    for _ in "==":
+        parser.parse_punctuation("=", " (a condition is `a < b` or `a == b`)")
+    return equal(left, parse_expr(parser))
+
+
+def parse_condition(parser: AttrParser) -> Expr:
+    parts = [_parse_comparison(parser)]
+    while parser.parse_optional_keyword("and"):
+        parts.append(_parse_comparison(parser))
+    return all_of(parts)

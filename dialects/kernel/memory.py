@@ -1,0 +1,217 @@
+"""Kernel ops that allocate, read and write buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.ir import Attribute, SSAValue
+
+from fuser.dialects.dtypes import F32, I32, I64
+from fuser.dialects.fields import CONDITION, EXPR, EXPRS, FLAG, INT, one_of
+from fuser.dialects.index import ONE, TRUE, Const, Expr
+from fuser.dialects.op import Op, Operand, Prop
+from fuser.dialects.types import Array, array_of, dtype_of
+
+
+class MemoryOp(Op):
+    """An op that touches buffers. Passes learn which from `reads` and `writes`."""
+
+    @property
+    def reads(self) -> Sequence[SSAValue]:
+        return ()
+
+    @property
+    def writes(self) -> Sequence[SSAValue]:
+        return ()
+
+    def verify_(self) -> None:
+        for buffer in self.writes:
+            self.check(
+                array_of(buffer).memory != "value", "cannot write an argument passed by value"
+            )
+
+
+class AllocOp(Op):
+    """A buffer of rank 1: a thread's if local, a block's if shared, a launch's if global.
+
+    It holds nothing defined at first, unless it is global and `zeroed`. `allocate-shared` sets the
+    byte `offset` of a shared one. A `swizzle` of 32, 64 or 128 bytes is the layout that TMA gives
+    that name; `apply-swizzles` works it into the indices of ordinary accesses. `stages` asks
+    `circular-buffer` for that many copies, filled by a warp of their own if `specialized`.
+    """
+
+    name = "kernel.alloc"
+    syntax = (
+        ": $type{ at $offset}{ swizzle $swizzle}{ stages $stages}"
+        "{ specialized$specialized}{ zeroed$zeroed}"
+    )
+    offset = Prop(INT, -1)
+    swizzle = Prop(INT, 0)
+    stages = Prop(INT, 1)
+    specialized = Prop(FLAG, False)
+    zeroed = Prop(FLAG, False)
+
+    @property
+    def array(self) -> Array:
+        return array_of(self.result)
+
+    def verify_(self) -> None:
+        array = self.array
+        self.check(
+            array.strides == (ONE,) and array.memory != "value", "a buffer is dense, of rank 1"
+        )
+        fixed = isinstance(array.size, Const)
+        self.check(fixed or array.memory == "global", f"a {array.memory} buffer has a fixed size")
+        self.check(not self.zeroed or array.memory == "global", "only a global buffer is zeroed")
+        self.check(self.swizzle in (0, 32, 64, 128), "a swizzle spans 32, 64 or 128 bytes")
+
+
+class LoadOp(MemoryOp):
+    """Reads an element; where `mask` fails it reads nothing and gives 0.
+
+    With `peer`, it reads the shared buffer of the block of that rank in the cluster. `coordinates`
+    repeat the index axis by axis, for `lower-tma`.
+    """
+
+    name = "kernel.load"
+    syntax = "$buffer[$index]{ at $coordinates}{ of $peer}{ if $mask}"
+    buffer = Operand()
+    index = Prop(EXPR)
+    mask = Prop(CONDITION, TRUE)
+    peer = Prop[Expr | None](EXPR, None)  # type: ignore[arg-type]
+    coordinates = Prop(EXPRS, ())
+
+    def infer(self) -> Sequence[Attribute]:
+        return [array_of(self.buffer).dtype.ir]
+
+    @property
+    def reads(self) -> Sequence[SSAValue]:
+        return (self.buffer,)
+
+    def verify_(self) -> None:
+        self.check(
+            self.peer is None or array_of(self.buffer).memory == "shared",
+            "a peer shares only shared memory",
+        )
+
+
+class StoreOp(MemoryOp):
+    """Writes an element. `via` asks a later pass to move it with a special instruction."""
+
+    name = "kernel.store"
+    syntax = "$value to $buffer[$index]{ at $coordinates}{ via $via}"
+    value = Operand()
+    buffer = Operand()
+    index = Prop(EXPR)
+    via = Prop(one_of(("cp.async", "tma", "stmatrix")), "")
+    coordinates = Prop(EXPRS, ())
+
+    @property
+    def writes(self) -> Sequence[SSAValue]:
+        return (self.buffer,)
+
+    def verify_(self) -> None:
+        super().verify_()
+        dtype = array_of(self.buffer).dtype
+        self.check(self.value.type == dtype.ir, f"cannot store {self.value.type} in {dtype}")
+
+
+class Transfer(MemoryOp):
+    """Moves `width` adjacent elements from one buffer to another."""
+
+    source = Operand()
+    source_index = Prop(EXPR)
+    target = Operand()
+    target_index = Prop(EXPR)
+    width = Prop(INT)
+
+    @property
+    def reads(self) -> Sequence[SSAValue]:
+        return (self.source,)
+
+    @property
+    def writes(self) -> Sequence[SSAValue]:
+        return (self.target,)
+
+    @property
+    def bytes(self) -> int:
+        return self.width * dtype_of(self.target).size
+
+
+class CopyOp(Transfer):
+    """One access of up to 16 bytes, aligned to its size at both ends. `mask` failing gives zeros.
+
+    `via` asks `lower-async-copies` to make it asynchronous.
+    """
+
+    name = "kernel.copy"
+    syntax = "$width from $source[$source_index] to $target[$target_index]{ if $mask}{ via $via}"
+    mask = Prop(CONDITION, TRUE)
+    via = Prop(one_of(("cp.async",)), "")
+
+    def verify_(self) -> None:
+        super().verify_()
+        self.check(dtype_of(self.source) is dtype_of(self.target), "element types differ")
+        self.check(self.bytes in (1, 2, 4, 8, 16), f"no access is {self.bytes} bytes wide")
+
+
+class PackOp(Transfer):
+    """Rounds an even number of float32 to a narrow float, two at a time, between local buffers."""
+
+    name = "kernel.pack"
+    syntax = "$width from $source[$source_index] to $target[$target_index]"
+
+    def verify_(self) -> None:
+        source, target = array_of(self.source), array_of(self.target)
+        self.check(source.memory == target.memory == "local", "works on local buffers")
+        self.check(source.dtype is F32 and target.dtype.is_narrow_float, "narrows float32")
+        self.check(self.width > 0 and self.width % 2 == 0, "works on pairs")
+
+
+class AsyncCopyOp(Transfer):
+    """`cp.async` from global to shared memory. It lands by the `kernel.wait` for its group.
+
+    Where `mask` fails, nothing is read and zeros are written: so a mask never stands for ownership.
+    """
+
+    name = "kernel.cp_async"
+    syntax = "$width from $source[$source_index] to $target[$target_index]{ if $mask}"
+    mask = Prop(CONDITION, TRUE)
+
+    def verify_(self) -> None:
+        source, target = array_of(self.source), array_of(self.target)
+        self.check((source.memory, target.memory) == ("global", "shared"), "goes global to shared")
+        self.check(source.dtype is target.dtype, "element types differ")
+        self.check(self.bytes in (4, 8, 16), f"moves 4, 8 or 16 bytes, not {self.bytes}")
+
+
+class AtomicOp(MemoryOp):
+    """Combines an integer into global memory and gives the old one.
+
+    If `ordered` it both releases and acquires, for the whole device.
+    """
+
+    name = "kernel.atomic"
+    syntax = "$op $value to $buffer[$index]{ ordered$ordered}"
+    op = Prop(one_of(("add", "max")))
+    value = Operand()
+    buffer = Operand()
+    index = Prop(EXPR)
+    ordered = Prop(FLAG, False)
+
+    def infer(self) -> Sequence[Attribute]:
+        array = array_of(self.buffer)
+        self.check(
+            array.memory == "global" and array.dtype in (I32, I64), "needs global i32 or i64"
+        )
+        self.check(self.value.type == array.dtype.ir, f"needs a value of type {array.dtype}")
+        return [self.value.type]
+
+    @property
+    def reads(self) -> Sequence[SSAValue]:
+        return (self.buffer,)
+
+    writes = reads
+
+
+OPS: list[type[Op]] = [AllocOp, LoadOp, StoreOp, CopyOp, PackOp, AsyncCopyOp, AtomicOp]

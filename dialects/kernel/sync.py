@@ -1,0 +1,150 @@
+"""Kernel ops by which threads wait for each other and exchange values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.ir import Attribute, SSAValue
+
+from fuser.dialects.dtypes import I32
+from fuser.dialects.fields import DECLARATION, EXPR, FLAG, INT, VARS, many, one_of
+from fuser.dialects.index import ZERO, Expr, Var
+from fuser.dialects.kernel.memory import MemoryOp
+from fuser.dialects.op import Op, Operand, Operands, Prop
+from fuser.dialects.reducers import REDUCERS
+from fuser.dialects.target import WARP
+from fuser.dialects.types import array_of, dtype_of
+
+QUEUES = ("copy", "bulk", "mma")
+"""The kinds of asynchronous op that complete in groups: cp.async, TMA stores and wgmma."""
+
+
+class Collective(Op):
+    """An op that all of its `participants` must reach together."""
+
+    @property
+    def participants(self) -> tuple[str, int]:
+        """("threads", n) for each aligned run of n threads, ("block", 0) or ("cluster", 0)."""
+        raise NotImplementedError
+
+
+class BarrierOp(Collective):
+    """Waits for the block or the cluster, and orders their memory accesses.
+
+    With `threads`, it joins only that many, in whole warps, on the barrier named `id`. A cluster
+    barrier may come in halves: one that does `only arrive`, and later one that does `only wait`.
+    """
+
+    name = "kernel.barrier"
+    syntax = "$scope{ only $half}{ id $id}{ threads $threads}"
+    scope = Prop(one_of(("block", "cluster")), "block")
+    half = Prop(one_of(("arrive", "wait")), "")
+    id = Prop[Expr](EXPR, ZERO)
+    threads = Prop(INT, 0)
+
+    @property
+    def participants(self) -> tuple[str, int]:
+        return ("threads", self.threads) if self.threads else (self.scope, 0)
+
+    def verify_(self) -> None:
+        self.check(not self.half or self.scope == "cluster", "only a cluster barrier has halves")
+        self.check(self.threads % WARP == 0, "joins whole warps")
+        self.check(self.id.lo >= 0 and self.id.hi < 16, "a block has barriers 0 to 15")
+
+
+class ShuffleOp(Collective):
+    """The value of the thread in this warp whose lane number differs by `xor`."""
+
+    name = "kernel.shuffle"
+    syntax = "$value xor $xor"
+    value = Operand()
+    xor = Prop(INT)
+
+    def infer(self) -> Sequence[Attribute]:
+        self.check(0 < self.xor < WARP, f"a warp has {WARP} lanes")
+        return [dtype_of(self.value).ir]
+
+    @property
+    def participants(self) -> tuple[str, int]:
+        return ("threads", WARP)
+
+
+class CommitOp(Op):
+    """Closes this thread's current group of asynchronous ops of one kind. It may be empty."""
+
+    name = "kernel.commit"
+    syntax = "$queue"
+    queue = Prop(one_of(QUEUES))
+
+
+class WaitOp(Op):
+    """Waits until all but the `pending` newest of this thread's groups of one kind are done.
+
+    For TMA stores, done means that their shared memory has been read.
+    """
+
+    name = "kernel.wait"
+    syntax = "$queue{ pending $pending}"
+    queue = Prop(one_of(QUEUES))
+    pending = Prop(INT, 0)
+
+    def verify_(self) -> None:
+        self.check(self.pending >= 0, "cannot leave fewer than no groups")
+
+
+class SpinOp(MemoryOp):
+    """Waits until a global i32 is at least `goal`, and acquires what was released with it."""
+
+    name = "kernel.spin"
+    syntax = "$buffer[$index] until $goal"
+    buffer = Operand()
+    index = Prop(EXPR)
+    goal = Prop(EXPR)
+
+    @property
+    def reads(self) -> Sequence[SSAValue]:
+        return (self.buffer,)
+
+    def verify_(self) -> None:
+        array = array_of(self.buffer)
+        self.check(array.memory == "global" and array.dtype is I32, "needs a global i32")
+
+
+class CombineOp(Collective, MemoryOp):
+    """Merges states, held in local buffers, element by element across the launch variables `over`.
+
+    All threads end up with the result. Given `owner`, only those of one block do, where it is 1.
+    A `serial` one has the blocks take turns. Passes expand this op before printing or simulation.
+    """
+
+    name = "kernel.combine"
+    syntax = "$reducers $buffers over $over{ owner $owner}{ serial$serial}"
+    reducers = Prop(many(one_of(REDUCERS)))
+    buffers = Operands()
+    over = Prop(VARS)
+    owner = Prop[Var | None](DECLARATION, None)  # type: ignore[arg-type]
+    serial = Prop(FLAG, False)
+
+    @property
+    def participants(self) -> tuple[str, int]:
+        return ("cluster" if any(v.name == "rank" for v in self.over) else "block", 0)
+
+    @property
+    def reads(self) -> Sequence[SSAValue]:
+        return self.buffers
+
+    writes = reads
+
+    def verify_(self) -> None:
+        width = sum(REDUCERS[name].width for name in self.reducers)
+        self.check(len(self.buffers) == width > 0, f"these reducers need {width} buffers")
+        arrays = [array_of(buffer) for buffer in self.buffers]
+        alike = {(array.memory, array.size) for array in arrays} == {("local", arrays[0].size)}
+        self.check(alike, "needs local buffers of one size")
+        levels = {v.name.partition(".")[0] for v in self.over}
+        self.check(levels in ({"tid"}, {"rank"}, {"bid"}), "spans threads, a cluster or the grid")
+        self.check(self.owner is None or levels == {"bid"}, "has an owner only across the grid")
+        self.check(self.owner is not None or not self.serial, "needs an owner to be serial")
+
+
+OPS: list[type[Op]] = [BarrierOp, ShuffleOp, CommitOp, WaitOp, SpinOp, CombineOp]

@@ -1,0 +1,273 @@
+"""The base of every op: a declaration of fields and a syntax line give it a parser and a printer.
+
+    class LoadOp(Op):
+        name = "kernel.load"
+        syntax = "$buffer[$index]{ if $mask}"
+        buffer = Operand()
+        index = Prop(EXPR)
+        mask = Prop(CONDITION, TRUE)
+
+Properties read and write as plain Python values. A `{ keyword $field}` group is left out while the
+field has its default. `$type` is the result's type; an op without it defines `infer`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
+from xdsl.ir import Attribute, Block, Data, Operation, OpResult, OpTraits, Region, SSAValue
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser, Parser
+from xdsl.printer import Printer
+from xdsl.traits import NoTerminator
+
+from fuser.dialects.errors import IRError
+from fuser.dialects.fields import TEXT, Kind
+from fuser.dialects.index import Expr, Var
+
+T = TypeVar("T")
+REQUIRED: Any = object()
+_TOKEN = re.compile(r"\{[^}]*\}|\$\w+|\w+|\s+|.")
+
+
+@irdl_attr_definition
+class Property(Data[Any]):
+    """Holds the value of a property. It has a text form only inside its op's syntax."""
+
+    name = "tensor.property"
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{TEXT.spell(repr(self.data))}>")
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Any:
+        parser.raise_error("write fuser's ops in their own syntax, not the generic one")
+
+    def __eq__(self, other: object) -> bool:  # By text, so that 0.0, -0.0 and nan compare right.
+        return isinstance(other, Property) and repr(self.data) == repr(other.data)
+
+    def __hash__(self) -> int:
+        return hash(repr(self.data))
+
+
+class Field:
+    name: str
+    position: int
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+
+class Operand(Field):
+    def __get__(self, op: Op, owner: type) -> SSAValue:
+        return op._operands[self.position]
+
+
+class Operands(Field):
+    """Any number of operands, after all others."""
+
+    def __get__(self, op: Op, owner: type) -> tuple[SSAValue, ...]:
+        return tuple(op._operands)[self.position :]
+
+
+class Body(Field):
+    """A region of one block."""
+
+    def __get__(self, op: Op, owner: type) -> Block:
+        return op.regions[self.position].block
+
+
+class Prop(Field, Generic[T]):
+    def __init__(self, kind: Kind[T], default: T = REQUIRED) -> None:
+        self.kind, self.default = kind, default
+
+    def __get__(self, op: Op, owner: type) -> T:
+        held: Any = op.properties.get(self.name)
+        return self.default if held is None else held.data
+
+    def __set__(self, op: Op, value: T) -> None:
+        if value is self.default or (self.default is not REQUIRED and value == self.default):
+            op.properties.pop(self.name, None)
+        else:
+            op.properties[self.name] = Property(tuple(value) if isinstance(value, list) else value)
+
+
+class Op(Operation):
+    """An op, built from its fields in order or by name; `type=` gives the result's type."""
+
+    traits = OpTraits(lambda: (NoTerminator(),))
+    syntax: ClassVar[str] = ""
+    fields: ClassVar[dict[str, Field]] = {}
+
+    def __init_subclass__(cls) -> None:
+        own = {name: field for name, field in vars(cls).items() if isinstance(field, Field)}
+        cls.fields = cls.fields | own
+        for kinds in ((Operand, Operands), (Body,)):
+            for position, field in enumerate(f for f in cls.fields.values() if type(f) in kinds):
+                field.position = position
+
+    def __init__(self, *values: Any, type: Attribute | None = None, **named: Any) -> None:
+        named |= zip(self.fields, values, strict=False)
+        operands: list[SSAValue] = []
+        regions = []
+        for name, field in self.fields.items():
+            if isinstance(field, Operand):
+                operands.append(named.pop(name))
+            elif isinstance(field, Operands):
+                operands.extend(named.pop(name, ()))
+            elif isinstance(field, Body):
+                body = named.pop(name, ())
+                regions.append(Region(body if isinstance(body, Block) else Block(body)))
+        super().__init__(operands=operands, regions=regions)
+        for name, value in named.items():
+            if name not in self.fields:
+                raise TypeError(f"{self.name} has no field `{name}`")
+            setattr(self, name, value)
+        types = self.infer() if type is None else [type]
+        self.results = self.results.__class__(OpResult(t, self, i) for i, t in enumerate(types))
+
+    def infer(self) -> Sequence[Attribute]:
+        """The result types that follow from the fields. Raises IRError if those are at odds."""
+        return ()
+
+    @property
+    def result(self) -> OpResult:
+        return self.results[0]
+
+    @property
+    def where(self) -> str:
+        """`file:line` of the code or IR text that this op came from, or ""."""
+        at = self.location
+        return f"{at.filename.data}:{at.line.data}" if isinstance(at, FileLineColLoc) else ""
+
+    def check(self, holds: object, message: str) -> None:
+        if not holds:
+            raise IRError(f"{self.name}: {message}", self.where)
+
+    def _props(self, role: str) -> Iterator[tuple[str, Any]]:
+        for name, field in self.fields.items():
+            if isinstance(field, Prop) and field.kind.role == role and name in self.properties:
+                yield name, getattr(self, name)
+
+    def exprs(self) -> Iterator[Expr]:
+        """The index expressions and conditions that this op itself uses."""
+        for _, value in self._props("uses"):
+            yield from value if isinstance(value, tuple) else (value,)
+
+    def map_exprs(self, change: Callable[[Expr], Expr]) -> None:
+        for name, old in list(self._props("uses")):
+            setattr(self, name, tuple(map(change, old)) if isinstance(old, tuple) else change(old))
+
+    def declares(self) -> Iterator[Var]:
+        """The variables that this op declares: for its body if it has one, else for later ops."""
+        for _, value in self._props("declares"):
+            yield from value if isinstance(value, tuple) else (value,)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        line, column = parser.lexer.input.content.count("\n", 0, parser.pos) + 1, 1
+        values: dict[str, Any] = {}
+        cls._parse_tokens(parser, _TOKEN.findall(cls.syntax), values)
+        try:
+            op = cls(**values)
+        except IRError as error:
+            parser.raise_error(error.message, parser.pos - 1)
+        op.location = location(parser.lexer.input.name, line, column)
+        return op
+
+    @classmethod
+    def _parse_tokens(cls, parser: Parser, tokens: list[str], values: dict[str, Any]) -> None:
+        for token in tokens:
+            if token[0] == "{":
+                keyword, *rest = _TOKEN.findall(token[1:-1].strip())
+                if parser.parse_optional_keyword(keyword):
+                    cls._parse_tokens(parser, rest, values)
+            elif token[0] == "$":
+                values[token[1:]] = cls._parse_field(parser, token[1:], values)
+            elif not token.isspace():
+                parser.parse_characters(token)
+
+    @classmethod
+    def _parse_field(cls, parser: Parser, name: str, values: dict[str, Any]) -> Any:
+        field = cls.fields.get(name)
+        if isinstance(field, Prop):
+            return field.kind.parse(parser)
+        if isinstance(field, Operand):
+            return parser.parse_operand()
+        if isinstance(field, Operands):
+            return parser.parse_comma_separated_list(parser.Delimiter.PAREN, parser.parse_operand)
+        if isinstance(field, Body):
+            region = parser.parse_region(values.pop("arguments", None))
+            if len(region.blocks) > 1:
+                parser.raise_error("a body is one block")
+            return region.detach_block(0) if region.blocks else Block()
+        if name == "arguments":
+            return parser.parse_comma_separated_list(parser.Delimiter.PAREN, parser.parse_argument)
+        return parser.parse_type()
+
+    def print(self, printer: Printer) -> None:
+        self._print_tokens(printer, " " + self.syntax if self.syntax else "")
+
+    def _print_tokens(self, printer: Printer, syntax: str) -> None:
+        for token in _TOKEN.findall(syntax):
+            if token[0] == "{":
+                if any(map(self._is_set, re.findall(r"\$(\w+)", token))):
+                    self._print_tokens(printer, token[1:-1])
+            elif token[0] == "$":
+                self._print_field(printer, token[1:])
+            else:
+                printer.print_string(token)
+
+    def _is_set(self, name: str) -> bool:
+        value = getattr(self, name)
+        if isinstance(self.fields[name], Prop):
+            return name in self.properties
+        return not value.is_empty if isinstance(value, Block) else bool(value)
+
+    def _print_field(self, printer: Printer, name: str) -> None:
+        field = self.fields.get(name)
+        if isinstance(field, Prop):
+            printer.print_string(field.kind.spell(getattr(self, name)))
+        elif isinstance(field, Operand):
+            printer.print_ssa_value(getattr(self, name))
+        elif isinstance(field, Operands):
+            with printer.in_parens():
+                printer.print_list(getattr(self, name), printer.print_ssa_value)
+        elif isinstance(field, Body):
+            printer.print_region(self.regions[field.position], False, False)
+        elif name == "arguments":
+            with printer.in_parens():
+                printer.print_list(self.regions[0].block.args, printer.print_block_argument)
+        else:
+            printer.print_attribute(self.result.type)
+
+
+def location(file: str, line: int, column: int = 1) -> FileLineColLoc:
+    return FileLineColLoc.new([StringAttr(file), IntAttr(line), IntAttr(column)])
+
+
+def ops_in(block: Block) -> list[Op]:
+    """The ops of a block, as a list that stays valid while the block is edited."""
+    return [op for op in block.ops if isinstance(op, Op)]
+
+
+def walk(root: Operation | Block, kind: type[T]) -> list[T]:
+    """The ops of one kind in `root`, itself included, in the order of the text."""
+    found: list[T] = []
+    pending = list(reversed(root.ops)) if isinstance(root, Block) else [root]
+    while pending:
+        op = pending.pop()
+        if isinstance(op, kind):
+            found.append(op)
+        for region in reversed(op.regions):
+            pending.extend(reversed(region.block.ops))
+    return found
+
+
+def set_name(value: SSAValue, name: str | None) -> None:
+    """Gives `value` a name in IR text that is as close to any `name` as the syntax allows."""
+    plain = re.sub(r"[^A-Za-z0-9_]", "_", name or "").strip("_")
+    value.name_hint = (f"v{plain}" if plain[0].isdigit() else plain) if plain else None

@@ -1,0 +1,87 @@
+"""The limits of the device that a module is compiled for."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Data
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+
+WARP = 32
+MAX_THREADS = 1024
+MAX_BLOCK = (1024, 1024, 64)
+MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_CLUSTER = 8
+REGISTERS = 65536
+"""32-bit registers of one multiprocessor."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """`shared` is the most shared memory of a block; `threads` fit on one multiprocessor."""
+
+    arch: str
+    multiprocessors: int
+    shared: int
+    threads: int
+
+    @property
+    def capability(self) -> int:
+        return int(self.arch.removeprefix("sm_"))
+
+    @property
+    def has_clusters(self) -> bool:
+        """Whether there are thread block clusters, and with them TMA."""
+        return self.capability >= 90
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.capability == 90
+
+
+TARGETS = {
+    "sm_80": Target("sm_80", 108, 163 << 10, 2048),
+    "sm_89": Target("sm_89", 128, 99 << 10, 1536),
+    "sm_90": Target("sm_90", 132, 227 << 10, 2048),
+    "sm_100": Target("sm_100", 148, 227 << 10, 2048),
+}
+DEFAULT_TARGET = TARGETS["sm_90"]
+_LIMITS = ("multiprocessors", "shared", "threads")
+
+
+@irdl_attr_definition
+class TargetAttr(Data[Target]):
+    """`#kernel.target<sm_90, multiprocessors 2>`; a limit left out is the architecture's."""
+
+    name = "kernel.target"
+
+    def print_parameter(self, printer: Printer) -> None:
+        limits = "".join(f", {name} {getattr(self.data, name)}" for name in _LIMITS)
+        printer.print_string(f"<{self.data.arch}{limits}>")
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Target:
+        with parser.in_angle_brackets():
+            arch = parser.parse_identifier()
+            if not arch.removeprefix("sm_").isdigit():
+                parser.raise_error(f"`{arch}` is not an architecture such as sm_90")
+            target = dataclasses.replace(TARGETS.get(arch, TARGETS["sm_89"]), arch=arch)
+            while parser.parse_optional_punctuation(","):
+                name, value = parser.parse_keyword_in(_LIMITS), parser.parse_integer()
+                if value < 1:
+                    parser.raise_error(f"{name} must be positive")
+                target = dataclasses.replace(target, **{name: value})  # type: ignore[arg-type]
+        return target
+
+
+def target_of(module: ModuleOp) -> Target:
+    attribute = module.attributes.get("target")
+    return attribute.data if isinstance(attribute, TargetAttr) else DEFAULT_TARGET
+
+
+def set_target(module: ModuleOp, target: Target) -> None:
+    module.attributes["target"] = TargetAttr(target)

@@ -1,0 +1,1 @@
+"""fuser: a GPU fusion compiler."""

@@ -1,0 +1,1 @@
+"""Schedules, and passes on the iterdomain dialect."""
