@@ -66,7 +66,7 @@ def _spell_number(value: Number) -> str:
 
 
 def _parse_declaration(parser: Parser) -> Var:
-    name = parser.parse_identifier(" (the name of an index variable)")
+    name = parser.parse_identifier()
     if parser.parse_optional_keyword("in"):
         ends = INTS.parse(parser)
         if len(ends) != 2 or ends[0] > ends[1]:

@@ -24,7 +24,7 @@ def declare(parser: AttrParser, variable: Var) -> Var:
 
 def parse_var(parser: AttrParser) -> Var:
     start = parser.pos
-    name = parser.parse_identifier(" (an index variable)")
+    name = parser.parse_identifier()
     if name not in declared(parser):
         parser.raise_error(f"index variable `{name}` is not declared", start)
     return declared(parser)[name]

@@ -139,7 +139,7 @@ class RequireOp(Op):
 class ForOp(Op):
     """Runs its body for each value of `var`, in order.
 
-    A `kind` other than serial and unroll asks a pass to rewrite the loop; left alone, it is unrolled.
+    A `kind` beyond serial and unroll asks a pass to rewrite the loop; left alone, it is unrolled.
     """
 
     name = "kernel.for"

@@ -113,7 +113,7 @@ class TagOp(TensorOp):
 
 
 class ReduceOp(TensorOp):
-    """Merges states along `axes`, which it drops. There is an operand for each part of the state."""
+    """Merges states along `axes`, which it drops. It has an operand for each part of the state."""
 
     name = "tensor.reduce"
     syntax = "$reducer$args over $axes"

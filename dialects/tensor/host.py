@@ -1,7 +1,7 @@
 """The outline of a program: symbols, functions, and the host code that calls kernels.
 
 A front end makes one `tensor.func` of pure ops. `segment` moves those into `tensor.kernel`s, and
-leaves a `tensor.func` that only allocates, calls, frees and returns. Later passes lower the kernels.
+leaves a `tensor.func` that only allocates, calls, frees and returns. Later passes lower kernels.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from fuser.dialects.types import Array, array_of
 
 
 def _parse_symbol(parser: Parser) -> Var:
-    name = parser.parse_identifier(" (the name of a symbol)")
+    name = parser.parse_identifier()
     parser.parse_keyword("in")
     ends = INTS.parse(parser)
     if len(ends) != 2 or not 0 <= ends[0] <= ends[1]:

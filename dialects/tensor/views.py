@@ -102,7 +102,7 @@ class SliceOp(ViewOp):
 
 
 class PadOp(TensorOp):
-    """Surrounds the source with `value`: `before[i]` elements ahead of axis i, `after[i]` behind."""
+    """Surrounds the source with `value`: `before[i]` elements ahead on axis i, `after[i]` past."""
 
     name = "tensor.pad"
     syntax = "$source before $before after $after with $value"
