@@ -1,0 +1,76 @@
+"""The meanings of the ops that NumPy has no function for. Each keeps its operands' dtype."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Values = NDArray[Any]
+
+
+def _each(function: Callable[[float], float]) -> Callable[[Values], Values]:
+    ufunc = np.frompyfunc(function, 1, 1)
+    return lambda x: np.asarray(ufunc(x), np.float64).astype(x.dtype)
+
+
+def _lgamma(x: float) -> float:
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):
+        return math.inf
+
+
+def _erfinv(x: float) -> float:
+    if not abs(x) < 1:
+        return x * math.inf if abs(x) == 1 else math.nan
+    y = -NormalDist().inv_cdf((1 - abs(x)) / 2) / math.sqrt(2)
+    # The subtraction above loses the low bits of a small x. A Newton step restores them.
+    excess = math.erf(y) - abs(x) if abs(x) < 0.5 else 1 - abs(x) - math.erfc(y)
+    return math.copysign(y - excess * math.sqrt(math.pi) / 2 * math.exp(y * y), x)
+
+
+erf, erfc, erfinv, lgamma = map(_each, (math.erf, math.erfc, _erfinv, _lgamma))
+
+
+def fma(a: Values, b: Values, c: Values) -> Any:
+    if a.dtype.kind != "f":
+        return a * b + c
+    wide = np.float64 if a.dtype == np.float32 else np.longdouble
+    return (a.astype(wide) * b + c).astype(a.dtype)
+
+
+def rsqrt(x: Values) -> Any:
+    return 1 / np.sqrt(x)
+
+
+def sigmoid(x: Values) -> Any:
+    small = np.exp(-np.abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+def truncdiv(a: Values, b: Values) -> Any:
+    return np.trunc(a / b) if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def power(a: Values, b: Values) -> Any:
+    """A negative power of an integer, which NumPy refuses, is rounded toward zero."""
+    if a.dtype.kind != "i":
+        return np.power(a, b)
+    return np.where(b < 0, np.power(a, b & 1) * (np.abs(a) == 1), np.power(a, np.maximum(b, 0)))
+
+
+def philox(seed: Values, counter: Values, lane: Values, stream: Values) -> Any:
+    """Word `lane` of Philox4x32-10, with the key `seed`, of the block (`counter`, `stream`)."""
+    low = 0xFFFFFFFF
+    words = [x.astype(np.uint64) for x in (seed, counter, stream)]
+    k0, k1, c0, c1, c2, c3 = (half for word in words for half in (word & low, word >> 32))
+    for _ in range(10):
+        p0, p1 = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+        c0, c1, c2, c3 = (p1 >> 32) ^ c1 ^ k0, p1 & low, (p0 >> 32) ^ c3 ^ k1, p0 & low
+        k0, k1 = (k0 + 0x9E3779B9) & low, (k1 + 0xBB67AE85) & low
+    return np.choose(lane & 3, [c0, c1, c2, c3]).astype(np.int64)
