@@ -1,0 +1,1 @@
+"""The steps of the `segment` pass. docs/segmentation.md explains them."""

@@ -1,0 +1,62 @@
+"""Chooses layouts for intermediates, so that a kernel writes in the order in which it reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.ir import SSAValue
+
+from fuser.dialects.index import Expr, estimate, loop_var, row_major, stride_of
+from fuser.dialects.op import Op
+from fuser.dialects.tensor.compute import CastOp, MapOp, ReduceOp, TagOp
+from fuser.dialects.tensor.views import ConcatOp, PadOp, ViewOp
+from fuser.dialects.types import Array, array_of
+from fuser.passes.tensor.graph import elements
+
+Strides = tuple[Expr, ...]
+
+
+def view_strides(op: ViewOp, strides: Sequence[Expr]) -> Strides | None:
+    """The strides of a view of an array that has `strides`, if any can describe it."""
+    index = [loop_var(f"axis{i}", extent) for i, extent in enumerate(op.array.shape)]
+    source = array_of(op.source)
+    offset = Array.of(source.shape, source.dtype, strides).offset(op.source_index(index))
+    found = [stride for axis in index if (stride := stride_of(offset, axis)) is not None]
+    plain = len(found) == len(index) and all(stride.vars.isdisjoint(index) for stride in found)
+    return tuple(found) if plain else None
+
+
+class Layouts:
+    """Follows the strides of stored values through the ops that use them."""
+
+    def __init__(self) -> None:
+        self._leader: dict[SSAValue, tuple[int, Strides]] = {}
+        """The size of the largest input behind a value, and its strides along the value's axes."""
+
+    def fix(self, value: SSAValue, array: Array) -> None:
+        self._leader[value] = (elements(value), array.strides)
+
+    def infer(self, op: Op) -> None:
+        known = [self._leader[operand] for operand in op.operands if operand in self._leader]
+        if not known:
+            return
+        size, strides = max(known, key=lambda leader: leader[0])
+        if isinstance(op, ViewOp):
+            if (viewed := view_strides(op, strides)) is not None:
+                self._leader[op.result] = (size, viewed)
+        elif isinstance(op, ReduceOp):
+            kept = tuple(stride for axis, stride in enumerate(strides) if axis not in op.axes)
+            self._leader.update(dict.fromkeys(op.results, (size, kept)))
+        elif isinstance(op, MapOp | CastOp | TagOp | PadOp | ConcatOp):
+            self._leader[op.result] = (size, strides)
+
+    def array(self, value: SSAValue) -> Array:
+        """A dense array for `value`, with its axes in the order of those of its largest input."""
+        array = array_of(value)
+        _, strides = self._leader.get(value, (0, row_major(array.shape)))
+        steps = [abs(estimate(stride)) for stride in strides]
+        ranked = [axis for axis in range(array.rank) if steps[axis] and array.shape[axis] != 1]
+        by_step = iter(sorted(ranked, key=lambda axis: -steps[axis]))
+        order = [next(by_step) if axis in ranked else axis for axis in range(array.rank)]
+        dense = dict(zip(order, row_major([array.shape[axis] for axis in order]), strict=True))
+        return Array.of(array.shape, array.dtype, [dense[axis] for axis in range(array.rank)])
