@@ -8,15 +8,14 @@ import io
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, ModuleOp
 from xdsl.ir import Block, SSAValue
-from xdsl.parser import Parser
 from xdsl.printer import Printer
-from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from fuser.dialects.errors import IRError
 from fuser.dialects.index import Var
 from fuser.dialects.iterdomain import IterDomain
 from fuser.dialects.kernel import Kernel
 from fuser.dialects.op import Op, walk
+from fuser.dialects.parser import IRParser
 from fuser.dialects.scalar import Scalar
 from fuser.dialects.tensor import Tensor
 from fuser.dialects.tensor.host import CallOp, functions
@@ -33,15 +32,9 @@ def context() -> Context:
     return ctx
 
 
-def parse(text: str, name: str = "<text>") -> ModuleOp:
-    """Reads and verifies a module. `name` is the file that errors refer to."""
-    try:
-        module = Parser(context(), text, name).parse_module()
-    except ParseError as error:
-        line = text.count("\n", 0, error.span.start) + 1
-        raise IRError(error.msg, f"{name}:{line}") from None
-    except DiagnosticException as error:
-        raise IRError(str(error), name) from None
+def parse(text: str, name: str = "<text>", first_line: int = 1) -> ModuleOp:
+    """Reads and verifies a module. For errors, `text` starts at `first_line` of file `name`."""
+    module = IRParser(context(), text.removeprefix("\ufeff"), name, first_line).read()
     verify(module)
     return module
 

@@ -168,15 +168,9 @@ class Op(Operation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        line, column = parser.lexer.input.content.count("\n", 0, parser.pos) + 1, 1
         values: dict[str, Any] = {}
         cls._parse_tokens(parser, _TOKEN.findall(cls.syntax), values)
-        try:
-            op = cls(**values)
-        except IRError as error:
-            parser.raise_error(error.message, parser.pos - 1)
-        op.location = location(parser.lexer.input.name, line, column)
-        return op
+        return cls(**values)
 
     @classmethod
     def _parse_tokens(cls, parser: Parser, tokens: list[str], values: dict[str, Any]) -> None:
@@ -196,9 +190,10 @@ class Op(Operation):
         if isinstance(field, Prop):
             return field.kind.parse(parser)
         if isinstance(field, Operand):
-            return parser.parse_operand()
+            return parse_value(parser)
         if isinstance(field, Operands):
-            return parser.parse_comma_separated_list(parser.Delimiter.PAREN, parser.parse_operand)
+            paren = parser.Delimiter.PAREN
+            return parser.parse_comma_separated_list(paren, lambda: parse_value(parser))
         if isinstance(field, Body):
             region = parser.parse_region(values.pop("arguments", None))
             if len(region.blocks) > 1:
@@ -243,6 +238,15 @@ class Op(Operation):
                 printer.print_list(self.regions[0].block.args, printer.print_block_argument)
         else:
             printer.print_attribute(self.result.type)
+
+
+def parse_value(parser: Parser) -> SSAValue:
+    """Reads the name of a value that is already defined."""
+    operand = parser.parse_unresolved_operand("expected a value such as %x")
+    values = parser.ssa_values.get(operand.operand_name, ())
+    if operand.index >= len(values):
+        parser.raise_error(f"%{operand.operand_name} is not defined here", operand.span)
+    return values[operand.index]
 
 
 def location(file: str, line: int, column: int = 1) -> FileLineColLoc:

@@ -1,0 +1,1 @@
+"""Pipelines of passes, and compiling and running a module."""

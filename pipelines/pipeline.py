@@ -1,0 +1,176 @@
+"""A sequence of passes: how to build one, and how to run it so that a failure can be replayed."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+from xdsl.utils.arg_spec import ArgSpec, parse_pipeline
+from xdsl.utils.exceptions import ArgSpecParseError
+
+from fuser.dialects.errors import ArgumentError, FuserError, IRError
+from fuser.dialects.module import context, to_text, verify
+from fuser.pipelines.registry import AUTOMATIC_ONLY, PASSES, PIPELINES, pass_class
+
+Observer = Callable[[ModulePass, ModuleOp], None]
+_HEADER = "// pipeline: "
+
+
+class PassError(FuserError):
+    """A pass crashed or left invalid IR. `reproducer` is the file that holds its input."""
+
+    def __init__(self, message: str, reproducer: str = "") -> None:
+        super().__init__(message)
+        self.reproducer = reproducer
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Passes to run in order. It is immutable: each method that edits it returns a new one."""
+
+    passes: tuple[ModulePass, ...] = ()
+
+    @staticmethod
+    def default() -> Pipeline:
+        """From IR of any level to kernels that can be printed or simulated."""
+        return Pipeline.parse("default")
+
+    @staticmethod
+    def parse(text: str) -> Pipeline:
+        """Reads `a,b{x=1}`, where each name is that of a pass or of a named pipeline."""
+        try:
+            specs = list(parse_pipeline(re.sub(r",\s+", ",", text.strip())))
+        except ArgSpecParseError as error:
+            reason = str(error).strip().splitlines()[-1].strip()
+            raise ArgumentError(f"cannot read the pipeline `{text}`: {reason}") from None
+        return Pipeline(tuple(step for spec in specs for step in _build(spec)))
+
+    @staticmethod
+    def of_reproducer(text: str) -> Pipeline:
+        """The passes that the first line of a reproducer names; none for any other IR text."""
+        first = text.partition("\n")[0]
+        return Pipeline.parse(first.removeprefix(_HEADER) if first.startswith(_HEADER) else "")
+
+    def __str__(self) -> str:
+        """The text that `parse` reads. A pass from outside the registry shows only its name."""
+        return ",".join(str(step) if step.name in PASSES else step.name for step in self.passes)
+
+    @property
+    def names(self) -> list[str]:
+        return [step.name for step in self.passes]
+
+    def without(self, name: str) -> Pipeline:
+        self._position(name)
+        return Pipeline(tuple(step for step in self.passes if step.name != name))
+
+    def insert_after(self, name: str, step: ModulePass) -> Pipeline:
+        """With `step` after the last pass called `name`."""
+        if not isinstance(step, ModulePass):
+            raise ArgumentError(f"a pass is an instance of xdsl.passes.ModulePass, not {step!r}")
+        cut = self._position(name) + 1
+        return Pipeline((*self.passes[:cut], step, *self.passes[cut:]))
+
+    def with_schedule(self, plan: Any) -> Pipeline:
+        """The variant that makes one kernel of the whole function, and schedules it by `plan`."""
+        from fuser.passes.iterdomain.manual import ManualSchedule
+
+        options: dict[str, dict[str, Any]] = {
+            "segment": {"whole": True},
+            "lower-to-iterdomain": {"refine": False},
+        }
+        kept = tuple(
+            dataclasses.replace(step, **options[step.name]) if step.name in options else step
+            for step in self.passes
+            if PASSES.get(step.name) not in AUTOMATIC_ONLY
+        )
+        return Pipeline(kept).insert_after("lower-to-iterdomain", ManualSchedule(plan))
+
+    def run(
+        self, module: ModuleOp, *, verify_each: bool = False, after: Observer | None = None
+    ) -> ModuleOp:
+        """Rewrites `module` in place and returns it, verified once or after each pass.
+
+        `after` is called with each pass and the module as that pass left it.
+        """
+        original = module.clone()
+        for position, step in enumerate(self.passes):
+            try:
+                step.apply(context(), module)
+            except FuserError:
+                raise
+            except Exception as error:
+                raise self._failure(original, position, error) from error
+            if verify_each or position == len(self.passes) - 1:
+                try:
+                    verify(module)
+                except IRError as error:
+                    raise self._failure(original, position, error) from error
+            if after is not None:
+                after(step, module)
+        return module
+
+    def levels(self, module: ModuleOp) -> dict[str, str]:
+        """Runs on `module`, and gives its text at each level: as it came, scheduled, and final."""
+        texts = {"tensor": to_text(module)}
+        names = self.names
+        cut = names.index("lower-to-kernel") if "lower-to-kernel" in names else len(names)
+        texts["iterdomain"] = to_text(Pipeline(self.passes[:cut]).run(module))
+        texts["kernel"] = to_text(Pipeline(self.passes[cut:]).run(module))
+        return texts
+
+    def _position(self, name: str) -> int:
+        positions = {step.name: position for position, step in enumerate(self.passes)}
+        if name not in positions:
+            raise ArgumentError(f"the pipeline has no pass `{name}`; it is `{self}`")
+        return positions[name]
+
+    def _failure(self, module: ModuleOp, last: int, error: Exception) -> PassError:
+        """Runs the passes before `last` again, to find the first at fault and save its input."""
+        verify(module)
+        text, culprit = to_text(module), self.passes[last]
+        for step in self.passes[:last]:
+            step.apply(context(), module)
+            try:
+                verify(module)
+            except IRError as earlier:
+                culprit, error = step, earlier
+                break
+            text = to_text(module)
+        cause = (
+            "left invalid IR" if isinstance(error, IRError) else f"raised {type(error).__name__}"
+        )
+        message = f"pass `{culprit.name}` {cause}: {error}"
+        header = f"{_HEADER}{culprit}\n" if culprit.name in PASSES else ""
+        try:
+            with tempfile.NamedTemporaryFile(
+                "w", encoding="utf-8", prefix="fuser-", suffix=".mlir", delete=False
+            ) as file:
+                file.write(header + text)
+        except OSError as refusal:
+            return PassError(f"{message}\nIts input could not be saved: {refusal}")
+        advice = "To replay it: fuser-opt" if header else "Its input is saved in"
+        return PassError(f"{message}\n{advice} {file.name}", file.name)
+
+
+def _build(spec: ArgSpec) -> Iterator[ModulePass]:
+    if spec.name in PIPELINES:
+        if spec.parameters:
+            raise ArgumentError(f"the pipeline `{spec.name}` takes no options")
+        yield from (pass_class(name)() for name in PIPELINES[spec.name])
+    elif spec.name in PASSES:
+        kind = pass_class(spec.name)
+        try:
+            yield kind.from_spec(spec)
+        except ValueError as error:
+            raise ArgumentError(f"bad options in `{spec}`: {error}") from None
+    else:
+        close = difflib.get_close_matches(spec.name, [*PASSES, *PIPELINES], n=1)
+        hint = f"; did you mean `{close[0]}`?" if close else ""
+        raise ArgumentError(f"there is no pass or pipeline `{spec.name}`{hint}")

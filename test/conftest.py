@@ -1,0 +1,38 @@
+"""Options, markers and fixtures for all tests."""
+
+import functools
+
+import pytest
+from support import default_device, has_gpu
+
+from fuser.pipelines.pipeline import Pipeline
+
+
+def pytest_addoption(parser):
+    parser.addoption("--examples", type=int, help="how many cases each seeded property test draws")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("needs_gpu") and not has_gpu():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def examples(request):
+    """`for seed in examples(20)`: that many seeds, or as many as `--examples` asks for."""
+    return lambda usual: range(request.config.getoption("examples") or usual)
+
+
+@pytest.fixture
+def device():
+    """The value for `device=`: the GPU if there is one, else the simulator."""
+    return default_device()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _private_cache_and_strict_passes(tmp_path_factory):
+    """Keeps the user's disk cache out of the tests, and verifies the IR after every pass."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr(Pipeline, "run", functools.partialmethod(Pipeline.run, verify_each=True))
+        yield

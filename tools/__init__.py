@@ -1,0 +1,1 @@
+"""The command-line tools, `fuser-opt` and `fuser-run`."""

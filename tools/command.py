@@ -1,0 +1,51 @@
+"""What the tools share: choosing passes and a device, reading a file, and reporting errors."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from fuser.dialects.errors import ArgumentError, FuserError, IRError
+from fuser.dialects.limits import MAX_TEXT
+
+
+def read_source(path: str) -> tuple[str, str]:
+    """The text of a file, or of standard input for `-`, and the name that errors give it."""
+    name = "<stdin>" if path == "-" else path
+    with sys.stdin.buffer if path == "-" else Path(path).open("rb") as file:
+        raw = file.read(MAX_TEXT + 1)
+    if len(raw) > MAX_TEXT:
+        raise IRError(f"a file holds at most {MAX_TEXT} bytes", f"{name}:1")
+    try:
+        return raw.decode("utf-8-sig").replace("\r\n", "\n"), name
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise IRError("the text is not UTF-8", f"{name}:{line}") from None
+
+
+def diagnostic(error: FuserError, source: str) -> str:
+    """`file:line: error: message`; an error that has no place of its own is put at `source`."""
+    return f"{error.where or source}: error: {error.message}"
+
+
+def run_tool(parser: argparse.ArgumentParser, work: Callable[[argparse.Namespace], None]) -> int:
+    """Does `work` with the command line's options. Gives the exit status, and no traceback."""
+    options = parser.parse_args()
+    try:
+        work(options)
+        sys.stdout.flush()
+    except FuserError as error:
+        source = parser.prog if isinstance(error, ArgumentError) else options.file
+        print(diagnostic(error, source), file=sys.stderr)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the flush at exit.
+    except OSError as error:
+        print(f"{error.filename or parser.prog}: error: {error.strerror}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    else:
+        return 0
+    return 1

@@ -1,0 +1,99 @@
+"""`fuser-opt`: reads IR, runs passes on it, and prints IR, CUDA or PTX."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from fuser.dialects.errors import FuserError
+from fuser.dialects.module import parse, to_text
+from fuser.dialects.target import TARGETS, set_target
+from fuser.pipelines.pipeline import Pipeline
+from fuser.pipelines.registry import PASSES, PIPELINES
+from fuser.tools.command import diagnostic, read_source, run_tool
+
+SEPARATOR = "// -----"
+
+
+def argument_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "fuser-opt",
+        usage="%(prog)s [FILE] [--PASS ...] [-p PASSES] [-t FORMAT] [options]",
+        description="Reads IR, runs passes on it, and prints the result.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("file", nargs="?", default="-", help="IR of any level; standard input if left out")
+    add("-p", "--passes", action="append", default=[], help="passes and pipelines: a,b{x=1}")
+    add("-t", "--target", choices=("mlir", "cuda", "ptx"), default="mlir", help="what to print")
+    add("-o", "--output", metavar="FILE", help="write there, not to standard output")
+    add(
+        "--arch", choices=TARGETS, help="the architecture to compile for; else the file's, or sm_90"
+    )
+    add("--print-between-passes", action="store_true", help="print the IR after each pass")
+    add("--split-input-file", action="store_true", help=f"treat parts between `{SEPARATOR}` apart")
+    add("--verify-diagnostics", action="store_true", help="print errors as output, and go on")
+    for title, names in (("pipelines", PIPELINES), ("passes", PASSES)):
+        group = parser.add_argument_group(f"{title}, run in the order given")
+        for name in names:
+            group.add_argument(f"--{name}", dest="passes", action="append_const", const=name)
+    return parser
+
+
+def _parts(text: str) -> Iterator[tuple[str, int]]:
+    """Each part of a file, with the number of its first line."""
+    line = 1
+    for part in re.split(f"^{SEPARATOR}$", text, flags=re.MULTILINE):
+        yield part, line
+        line += part.count("\n")
+
+
+def _translate(module: ModuleOp, target: str) -> str:
+    if target == "mlir":
+        return to_text(module)
+    from fuser.tools.translate import translate
+
+    return translate(module, target)
+
+
+def _optimize(options: argparse.Namespace) -> None:
+    text, name = read_source(options.file)
+    if options.passes:
+        pipeline = Pipeline.parse(",".join(filter(None, options.passes)))
+    else:
+        pipeline = Pipeline.of_reproducer(text) if options.target == "mlir" else Pipeline.default()
+    with contextlib.ExitStack() as stack:
+        out: TextIO = sys.stdout
+        if options.output not in (None, "-"):
+            out = stack.enter_context(Path(options.output).open("w", encoding="utf-8"))
+
+        def show(step: ModulePass, module: ModuleOp) -> None:
+            out.write(f"// IR after {step.name}:\n{to_text(module)}\n")
+
+        for number, (part, line) in enumerate(
+            _parts(text) if options.split_input_file else [(text, 1)]
+        ):
+            out.write(f"{SEPARATOR}\n" if number else "")
+            try:
+                module = parse(part, name, line)
+                if options.arch:
+                    set_target(module, TARGETS[options.arch])
+                after = show if options.print_between_passes else None
+                pipeline.run(module, verify_each=True, after=after)
+                out.write(_translate(module, options.target))
+            except FuserError as error:
+                if not options.verify_diagnostics:
+                    raise
+                out.write(diagnostic(error, name) + "\n")
+
+
+def main() -> int:
+    return run_tool(argument_parser(), _optimize)
