@@ -45,7 +45,9 @@ $T fuser_shl_$N($T a, $T b) { return ($U)b < $BITS ? ($T)(($U)a << b) : ($T)0; }
 
 $T fuser_shr_$N($T a, $T b) { return ($U)b < $BITS ? ($T)(a >> b) : ($T)((a >> ($BITS - 1)) >> 1); }
 
-$T fuser_truncdiv_$N($T a, $T b) { return b == 0 ? ($T)0 : b == -1 ? ($T)(0 - ($U)a) : ($T)(a / b); }
+$T fuser_truncdiv_$N($T a, $T b) {
+  return b == 0 ? ($T)0 : b == -1 ? ($T)(0 - ($U)a) : ($T)(a / b);
+}
 
 $T fuser_fmod_$N($T a, $T b) { return b == 0 || b == -1 ? ($T)0 : ($T)(a % b); }
 
