@@ -1,0 +1,118 @@
+"""The CUDA form of each op that computes, branches or synchronises."""
+
+from __future__ import annotations
+
+from fuser.backend_cuda.indices import is_wide
+from fuser.backend_cuda.scalars import cast, literal
+from fuser.backend_cuda.writer import Forms, Writer
+from fuser.dialects import scalar
+from fuser.dialects.dtypes import F32
+from fuser.dialects.index import ZERO
+from fuser.dialects.kernel import control, sync
+from fuser.dialects.scalar_ops import SCALAR_OPS
+from fuser.dialects.types import dtype_of
+
+_ACQUIRE = """__device__ __forceinline__ int fuser_acquire(const int* address) {
+  int r;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(r) : "l"(address) : "memory");
+  return r;
+}"""
+_COMMIT = {
+    "copy": "cp.async.commit_group",
+    "bulk": "cp.async.bulk.commit_group",
+    "mma": "wgmma.commit_group.sync.aligned",
+}
+_WAIT = {
+    "copy": "cp.async.wait_group",
+    "bulk": "cp.async.bulk.wait_group.read",
+    "mma": "wgmma.wait_group.sync.aligned",
+}
+
+
+def _constant(out: Writer, op: scalar.ConstantOp) -> None:
+    out.define(op.result, literal(op.value, dtype_of(op.result)))
+
+
+def _apply(out: Writer, op: scalar.ApplyOp) -> None:
+    entry, dtype = SCALAR_OPS[op.op], dtype_of(op.args[-1])
+    form = entry.cuda(F32 if dtype.is_narrow_float else dtype)
+    for helper in form.helpers:
+        out.helper(helper)
+    operands = [out.name(arg) for arg in op.args]
+    if entry.conditions or not dtype.is_narrow_float:
+        out.define(op.result, form.template.format(*operands))
+    else:
+        text = form.template.format(*(cast(operand, dtype, F32) for operand in operands))
+        out.define(op.result, text if entry.is_test else cast(text, F32, dtype))
+
+
+def _cast(out: Writer, op: scalar.CastOp) -> None:
+    out.define(op.result, cast(out.name(op.source), dtype_of(op.source), dtype_of(op.result)))
+
+
+def _bind(out: Writer, op: scalar.BindOp) -> None:
+    out.line(f"const {out.declare(op.var)} = {out.name(op.value)};")
+
+
+def _let(out: Writer, op: control.LetOp) -> None:
+    value = out.index(op.value)
+    out.line(f"const {out.declare(op.var)} = {value};")
+
+
+def _for(out: Writer, op: control.ForOp) -> None:
+    extent = out.operand(op.extent)
+    declaration = out.declare(op.var, is_wide(0, op.extent.hi))
+    counter = out.index(op.var)
+    out.line("#pragma unroll 1" if op.kind == "serial" else "#pragma unroll")
+    out.line(f"for ({declaration} = 0; {counter} < {extent}; ++{counter}) {{")
+    out.block(op.body)
+    out.line("}")
+
+
+def _if(out: Writer, op: control.IfOp) -> None:
+    out.line(f"if ({out.condition(op.condition)}) {{")
+    out.block(op.then)
+    if not op.otherwise.is_empty:
+        out.line("} else {")
+        out.block(op.otherwise)
+    out.line("}")
+
+
+def _barrier(out: Writer, op: sync.BarrierOp) -> None:
+    if op.scope == "cluster":
+        for half in (op.half,) if op.half else ("arrive", "wait"):
+            out.asm(f"barrier.cluster.{half}")
+    elif op.id is ZERO and not op.threads:
+        out.line("__syncthreads();")
+    else:
+        count = f", {op.threads}" if op.threads else ""
+        out.asm(f"bar.sync %0{count}", f'"r"({out.int32(op.id)})')
+
+
+def _shuffle(out: Writer, op: sync.ShuffleOp) -> None:
+    out.define(op.result, f"__shfl_xor_sync(0xffffffff, {out.name(op.value)}, {op.xor})")
+
+
+def _spin(out: Writer, op: sync.SpinOp) -> None:
+    out.helper(_ACQUIRE)
+    flag = out.element(op.buffer, op.index)
+    out.line(f"while (fuser_acquire(&{flag}) < {out.operand(op.goal)}) {{}}")
+
+
+FORMS: Forms = {
+    scalar.ConstantOp: _constant,
+    scalar.ApplyOp: _apply,
+    scalar.CastOp: _cast,
+    scalar.IndexOp: lambda out, op: out.define(op.result, out.index(op.index)),
+    scalar.TestOp: lambda out, op: out.define(op.result, out.condition(op.condition)),
+    scalar.BindOp: _bind,
+    control.RequireOp: lambda out, op: None,
+    control.LetOp: _let,
+    control.ForOp: _for,
+    control.IfOp: _if,
+    sync.BarrierOp: _barrier,
+    sync.ShuffleOp: _shuffle,
+    sync.CommitOp: lambda out, op: out.asm(_COMMIT[op.queue]),
+    sync.WaitOp: lambda out, op: out.asm(f"{_WAIT[op.queue]} {op.pending}"),
+    sync.SpinOp: _spin,
+}

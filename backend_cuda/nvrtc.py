@@ -1,0 +1,86 @@
+"""Builds CUDA text with NVRTC. This needs no GPU and no driver."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from fuser.dialects.errors import FuserError
+
+_OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v", "--no-cache", "--minimal")
+_WITH_OWN_FEATURES = ("sm_90",)
+"""Architectures whose instructions, such as wgmma, need the suffix `a`."""
+
+
+class BuildError(FuserError):
+    """NVRTC refused a kernel."""
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A thread uses `registers`, spills `spills` bytes, and has `stack` bytes of local memory."""
+
+    cubin: bytes
+    registers: int
+    spills: int
+    stack: int
+
+
+@functools.cache
+def version() -> str:
+    return ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
+
+
+@functools.lru_cache(maxsize=512)
+def build(text: str, arch: str) -> Binary:
+    """Builds a file that holds one kernel, for an architecture such as "sm_90"."""
+    cubin, log = _compile(text, arch, "CUBIN")
+
+    def count(what: str) -> int:
+        return max(map(int, re.findall(rf"(\d+) {what}", log)), default=0)
+
+    return Binary(
+        cubin, count("registers"), count("bytes spill stores"), count("bytes stack frame")
+    )
+
+
+def build_all(texts: Sequence[str], arch: str) -> list[Binary]:
+    """Builds the distinct texts in parallel."""
+    distinct = list(dict.fromkeys(texts))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        built = dict(zip(distinct, pool.map(build, distinct, [arch] * len(distinct)), strict=True))
+    return [built[text] for text in texts]
+
+
+def to_ptx(text: str, arch: str) -> str:
+    return _compile(text, arch, "PTX")[0].rstrip(b"\0").decode()
+
+
+def _compile(text: str, arch: str, product: str) -> tuple[bytes, str]:
+    """The CUBIN or the PTX, and the log."""
+    architecture = f"--gpu-architecture={arch}{'a' * (arch in _WITH_OWN_FEATURES)}"
+    options = [option.encode() for option in (architecture, *_OPTIONS)]
+    status, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
+    if status:
+        raise BuildError(f"NVRTC cannot start: {status.name}")
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise BuildError(f"NVRTC cannot build a kernel for {arch}:\n{log.strip()[:2000]}")
+        return _fetch(program, product), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _fetch(program: Any, what: str) -> bytes:
+    data = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
+    getattr(nvrtc, f"nvrtcGet{what}")(program, data)
+    return bytes(data)

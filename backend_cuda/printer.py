@@ -1,0 +1,128 @@
+"""Prints a `kernel.func` as CUDA that includes no header. Each op has one form, from a table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from fuser.backend_cuda import accesses, forms, hopper
+from fuser.backend_cuda.indices import c_type
+from fuser.backend_cuda.scalars import C_TYPES, definitions_for
+from fuser.backend_cuda.source import Requirement, Source, TensorMap, Workspace
+from fuser.backend_cuda.writer import Forms, Writer, plain
+from fuser.dialects.errors import IRError, ScheduleError
+from fuser.dialects.kernel.control import FuncOp, Launch, RequireOp
+from fuser.dialects.kernel.hopper import TensorMapOp
+from fuser.dialects.kernel.memory import AllocOp, MemoryOp
+from fuser.dialects.op import walk
+from fuser.dialects.tensor import host
+from fuser.dialects.types import array_of, dtype_of
+
+FORMS: Forms = {**forms.FORMS, **accesses.FORMS, **hopper.FORMS}
+MAX_PARAMETERS = 32764 // 8
+"""A kernel takes 32,764 bytes of parameters. A tensor map counts as 16 of these, of 8 bytes."""
+
+_TENSOR_MAP = "struct alignas(64) TensorMap { unsigned long long words[16]; };"
+
+
+def kernels_of(module: ModuleOp) -> list[FuncOp]:
+    """The kernels of a module, which must all have been lowered."""
+    found = [f for f in host.functions(module).values() if not isinstance(f, host.FuncOp)]
+    for func in found:
+        func.check(isinstance(func, FuncOp), "is not lowered to kernel.func yet")
+    return [func for func in found if isinstance(func, FuncOp)]
+
+
+def written_by(func: FuncOp) -> set[SSAValue]:
+    return {buffer for op in walk(func, MemoryOp) for buffer in op.writes}
+
+
+def print_module(module: ModuleOp) -> str:
+    """One file with all kernels of the module."""
+    kernels = kernels_of(module)
+    if not kernels and not isinstance(host.entry_point(module).body.first_op, host.ReturnOp):
+        raise IRError("the module has no kernel.func to print")
+    return join(map(print_kernel, kernels))
+
+
+def join(sources: Iterable[Source]) -> str:
+    kernels = list(sources)
+    helpers = dict.fromkeys(helper for kernel in kernels for helper in kernel.helpers)
+    return "\n\n".join((*helpers, *(kernel.text for kernel in kernels)))
+
+
+def print_kernel(func: FuncOp) -> Source:
+    out, launch = Writer(FORMS, func.launch), func.launch
+    maps, allocs = walk(func, TensorMapOp), walk(func, AllocOp)
+    workspaces = [op for op in allocs if op.array.memory == "global"]
+    written = written_by(func)
+    parameters = [f"const __grid_constant__ TensorMap {out.name(op.result)}" for op in maps]
+    parameters += [_parameter(out, arg, arg in written) for arg in func.body.args]
+    parameters += [_parameter(out, op.result, True) for op in workspaces]
+    if maps:
+        out.helper(_TENSOR_MAP)
+    out.block(func.body)
+    symbols = sorted(set(out.outer) - set(launch.vars), key=lambda v: v.name)
+    parameters += [f"const {c_type(out.outer[v].wide)} {out.outer[v].text}" for v in symbols]
+    if len(parameters) + 15 * len(maps) > MAX_PARAMETERS:
+        raise ScheduleError(f"a kernel has at most {MAX_PARAMETERS} parameters", func.where)
+
+    shared = max((_end(op) for op in allocs if op.array.memory == "shared"), default=0)
+    name = f"fused_{plain(func.sym_name)}"
+    cluster = f" __cluster_dims__({launch.cluster}, 1, 1)" if launch.cluster > 1 else ""
+    lines = [
+        f"// {launch}",
+        f'extern "C" __global__ void __launch_bounds__({launch.threads}, {func.resident}){cluster}',
+        f"{name}(" + ",".join(f"\n    {parameter}" for parameter in parameters) + ") {",
+        *(["  extern __shared__ __align__(1024) unsigned char shared[];"] if shared else []),
+        *(
+            f"  const int {out.outer[v].text} = {text};"
+            for v, text in zip(launch.vars, _builtins(launch), strict=True)
+            if v in out.outer
+        ),
+        *out.lines,
+        "}\n",
+    ]
+    text = "\n".join(lines)
+    return Source(
+        name,
+        text,
+        (*definitions_for(text), *out.helpers),
+        launch,
+        shared,
+        func.cooperative,
+        tuple(_tensor_map(func, op) for op in maps),
+        tuple(Workspace(op.array.size * op.array.dtype.size, op.zeroed) for op in workspaces),
+        tuple(symbols),
+        tuple(
+            Requirement(r.condition, r.message, r.values, r.where) for r in walk(func, RequireOp)
+        ),
+    )
+
+
+def _parameter(out: Writer, value: SSAValue, written: bool) -> str:
+    """What is written is not `__restrict__`, or its reads could pass a barrier or go stale."""
+    array = array_of(value)
+    element, name = C_TYPES[array.dtype], out.name(value)
+    if array.memory == "value":
+        return f"const {element} {name}"
+    return f"{element}* {name}" if written else f"const {element}* __restrict__ {name}"
+
+
+def _builtins(launch: Launch) -> list[str]:
+    """The values of `launch.vars`."""
+    x = "blockIdx.x" if launch.cluster == 1 else f"blockIdx.x / {launch.cluster}"
+    rank = f"blockIdx.x % {launch.cluster}"
+    return [x, "blockIdx.y", "blockIdx.z", rank, "threadIdx.x", "threadIdx.y", "threadIdx.z"]
+
+
+def _end(op: AllocOp) -> int:
+    return op.offset + max(op.array.size.hi, 1) * op.array.dtype.size
+
+
+def _tensor_map(func: FuncOp, op: TensorMapOp) -> TensorMap:
+    argument = list(func.body.args).index(op.array)  # type: ignore[arg-type]
+    dtype = dtype_of(op.array)
+    return TensorMap(argument, dtype, op.offset, op.shape, op.strides, op.box, op.swizzle)
