@@ -1,0 +1,63 @@
+"""Atomics and spins: how blocks that share no cluster order their accesses."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fuser.backend_sim.compiler import BLOCKED, Compiler, Step, translate
+from fuser.backend_sim.lanes import Strand
+from fuser.backend_sim.ordering import NOTHING, SLOT, SLOT_BITS
+from fuser.dialects.kernel.memory import AtomicOp
+from fuser.dialects.kernel.sync import SpinOp
+
+
+@translate.register
+def _atomic(op: AtomicOp, compiler: Compiler) -> Step:
+    """Lanes take turns in the wave's order of blocks, which the seed has drawn."""
+    value, target = compiler.value(op.value), compiler.value(op.buffer)
+    index, result = compiler.index(op.index), compiler.value(op.result)
+    combine, ordered = np.add if op.op == "add" else np.maximum, op.ordered
+
+    def step(strand: Strand) -> None:
+        slots, lanes, wave = strand.slots, strand.lanes, strand.wave
+        buffer, operands = slots[target], lanes.pick(slots[value])
+        positions = buffer.update(op, lanes, slots[index])
+        old, data, released = np.empty_like(operands), buffer.data, buffer.released
+        turns = zip(positions.tolist(), lanes.pick(wave.agents).tolist(), strict=True)
+        for turn, (position, agent) in enumerate(turns):
+            old[turn] = data[position]
+            data[position] = combine(old[turn], operands[turn])
+            if ordered:
+                block, thread = agent >> SLOT_BITS, np.array([agent & SLOT])
+                before = released.get(position, NOTHING)
+                released[position] = before | wave.order.release(block, thread)
+                wave.order.acquire(block, thread, before)
+        slots[result] = lanes.spread(old)
+
+    return step
+
+
+@translate.register
+def _spin(op: SpinOp, compiler: Compiler) -> Step:
+    source, index, goal = (
+        compiler.value(op.buffer),
+        compiler.index(op.index),
+        compiler.index(op.goal),
+    )
+
+    def step(strand: Strand) -> int | None:
+        slots, lanes, wave = strand.slots, strand.lanes, strand.wave
+        buffer = slots[source]
+        positions = buffer.update(op, lanes, slots[index])
+        strand.stalled = lanes.where(lanes.spread(buffer.data[positions]) < slots[goal])
+        if strand.stalled.count:
+            return BLOCKED
+        spread = lanes.spread(positions).reshape(-1, wave.threads)
+        for place, threads in wave.by_block(lanes):
+            watched = spread[place, threads]
+            for position in set(watched.tolist()):
+                clock = buffer.released.get(position, NOTHING)
+                wave.order.acquire(int(wave.blocks[place]), threads[watched == position], clock)
+        return None
+
+    return step

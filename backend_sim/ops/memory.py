@@ -1,0 +1,140 @@
+"""Allocations and ordinary accesses."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from fuser.backend_sim.compiler import Compiler, Step, translate
+from fuser.backend_sim.exits import Visits
+from fuser.backend_sim.lanes import Lanes, Strand, Value
+from fuser.backend_sim.registers import Registers
+from fuser.dialects.index import TRUE
+from fuser.dialects.kernel.memory import AllocOp, CopyOp, LoadOp, PackOp, StoreOp, Transfer
+from fuser.dialects.scalar_ops import convert
+from fuser.dialects.types import array_of, dtype_of
+
+
+def name_of(buffer: SSAValue) -> str:
+    return f"%{buffer.name_hint or array_of(buffer).memory}"
+
+
+@translate.register
+def _alloc(op: AllocOp, compiler: Compiler) -> Step | None:
+    """A global buffer is made before the launch, like an argument."""
+    result, name, array = compiler.value(op.result), name_of(op.result), op.array
+    arena, loops = compiler.arena, tuple(compiler.loops)
+
+    def local(strand: Strand) -> None:
+        strand.slots[result] = Registers(strand.wave, name, array, array.size.lo, strand.lanes)
+
+    def shared(strand: Strand) -> None:
+        iteration = tuple(strand.slots[counter] for counter in loops)
+        strand.slots[result] = arena.allocate(strand.wave, op, name, iteration)
+
+    return {"local": local, "shared": shared}.get(array.memory)
+
+
+@translate.register
+def _load(op: LoadOp, compiler: Compiler) -> Step:
+    buffer, result = compiler.value(op.buffer), compiler.value(op.result)
+    index, mask = compiler.index(op.index), compiler.test(op.mask)
+    peer = None if op.peer is None else compiler.index(op.peer)
+    zero = np.zeros((), dtype_of(op.buffer).numpy)
+    local = array_of(op.buffer).memory == "local"
+
+    def plain(strand: Strand) -> None:
+        slots = strand.slots
+        slots[result] = slots[buffer].load(op, strand.lanes, slots[index])
+
+    def general(strand: Strand) -> None:
+        slots, wave = strand.slots, strand.wave
+        lanes = strand.lanes.where(slots[mask])
+        if not lanes.count:
+            slots[result] = zero
+        elif peer is None:
+            value = slots[buffer].load(op, lanes, slots[index])
+            slots[result] = _filled(value, lanes, strand, zero) if local else value
+        else:
+            peers = wave.peers(lanes, slots[peer])
+            slots[result] = slots[buffer].read(op, lanes, slots[index], 1, peers)[0]
+            wave[Visits].add(op, peers, lanes.pick(wave.agents))
+
+    return plain if op.mask is TRUE and peer is None else general
+
+
+def _filled(value: Value, lanes: Lanes, strand: Strand, zero: Value) -> Value:
+    return value if lanes is strand.lanes else np.where(lanes.mask, value, zero)
+
+
+@translate.register
+def _store(op: StoreOp, compiler: Compiler) -> Step:
+    value, buffer = compiler.value(op.value), compiler.value(op.buffer)
+    index = compiler.index(op.index)
+
+    def step(strand: Strand) -> None:
+        slots = strand.slots
+        slots[buffer].store(op, strand.lanes, slots[index], slots[value])
+
+    return step
+
+
+@dataclasses.dataclass
+class Ends:
+    """The slots of a transfer's buffers and indices."""
+
+    source: int
+    source_index: int
+    target: int
+    target_index: int
+
+    @staticmethod
+    def of(op: Transfer, compiler: Compiler) -> Ends:
+        source, target = compiler.value(op.source), compiler.value(op.target)
+        return Ends(
+            source, compiler.index(op.source_index), target, compiler.index(op.target_index)
+        )
+
+
+def copier(op: Transfer, compiler: Compiler, mask: int) -> Value:
+    """A function of a strand that makes a masked copy, and gives what the target's `write` does."""
+    ends, width = Ends.of(op, compiler), op.width
+    zero = np.zeros((), dtype_of(op.source).numpy)
+    local = array_of(op.source).memory == "local"
+
+    def copy(strand: Strand) -> Value:
+        slots = strand.slots
+        lanes, values = strand.lanes.where(slots[mask]), [zero] * width
+        if lanes.count:
+            values = slots[ends.source].read(op, lanes, slots[ends.source_index], width)
+            if local:
+                values = [_filled(value, lanes, strand, zero) for value in values]
+        return slots[ends.target].write(op, strand.lanes, slots[ends.target_index], values)
+
+    return copy
+
+
+@translate.register
+def _copy(op: CopyOp, compiler: Compiler) -> Step:
+    copy = copier(op, compiler, compiler.test(op.mask))
+
+    def step(strand: Strand) -> None:
+        copy(strand)
+
+    return step
+
+
+@translate.register
+def _pack(op: PackOp, compiler: Compiler) -> Step:
+    ends, width, dtype = Ends.of(op, compiler), op.width, dtype_of(op.target)
+
+    def step(strand: Strand) -> None:
+        slots, lanes = strand.slots, strand.lanes
+        source, target = slots[ends.source], slots[ends.target]
+        for i in range(0, width, 2):
+            pair = [source.load(op, lanes, slots[ends.source_index] + j) for j in (i, i + 1)]
+            target.write(op, lanes, slots[ends.target_index] + i, [convert(x, dtype) for x in pair])
+
+    return step
