@@ -1,10 +1,14 @@
 """Limits on the size of a program. All are far above real use; past them comes a quick refusal."""
 
-MAX_TEXT = 32 << 20
+MAX_TEXT = 16 << 20
 """Bytes of IR text."""
-MAX_OPS = 200_000
+MAX_OPS = 100_000
 """Ops in a module."""
 MAX_RANK = 64
-"""Axes of an array, as in NumPy."""
+"""Axes of an array, as in NumPy; and factors of a product in an index expression."""
 MAX_NESTING = 64
-"""Brackets of any kind open at once in IR text, and regions inside one another."""
+"""Brackets open at once in IR text, those of regions included."""
+MAX_TERMS = 1024
+"""Terms of an index expression in IR text, once its products are multiplied out."""
+MAX_EXPRESSION = 1 << 16
+"""Characters of an index expression in IR text, once it is simplified."""

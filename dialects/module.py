@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+from collections import ChainMap
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, ModuleOp
@@ -14,14 +15,21 @@ from fuser.dialects.errors import IRError
 from fuser.dialects.index import Var
 from fuser.dialects.iterdomain import IterDomain
 from fuser.dialects.kernel import Kernel
-from fuser.dialects.op import Op, walk
+from fuser.dialects.kernel.control import FuncOp as KernelFuncOp
+from fuser.dialects.kernel.uniformity import verify_uniformity
+from fuser.dialects.op import Op, ops_in, walk, where_of
 from fuser.dialects.parser import IRParser
 from fuser.dialects.scalar import Scalar
 from fuser.dialects.tensor import Tensor
-from fuser.dialects.tensor.host import CallOp, functions
-from fuser.dialects.types import ArrayType, array_of
+from fuser.dialects.tensor.host import CallOp, FuncOp, Function, SymbolOp, functions
+from fuser.dialects.types import ArrayType
 
 DIALECTS = (Tensor, IterDomain, Kernel, Scalar)
+_DIALECTS_IN = {
+    "tensor": ("tensor",),
+    "iterdomain": ("iterdomain", "scalar", "kernel"),
+    "kernel": ("kernel", "scalar"),
+}
 
 
 @functools.cache
@@ -46,35 +54,63 @@ def to_text(module: ModuleOp) -> str:
 
 
 def verify(module: ModuleOp) -> None:
-    """Checks each op, that values and index variables are in scope, and that calls fit."""
-    _verify_block(module.body.block, set(), {})
+    """Checks each op, its level and its scope, that calls fit, and that collectives are uniform."""
+    _verify_block(module.body.block, set(), ChainMap(), None)
     callees = functions(module)
+    for function in ops_in(module.body.block):
+        if isinstance(function, Function):
+            unique = callees[function.sym_name] is function
+            function.check(unique, f"there is another function @{function.sym_name}")
+        if isinstance(function, KernelFuncOp):
+            verify_uniformity(function)
     for call in walk(module, CallOp):
-        call.check(call.callee in callees, f"there is no function @{call.callee}")
-        wanted = callees[call.callee].body.args
-        fits = [array_of(a) for a in call.args] == [array_of(a) for a in wanted]
+        call.check(isinstance(call.parent_op(), FuncOp), "belongs in tensor.func")
+        callee = callees.get(call.callee)
+        if callee is None or isinstance(callee, FuncOp):
+            raise IRError(f"{call.name}: there is no kernel @{call.callee}", call.where)
+        fits = [a.type for a in call.args] == [a.type for a in callee.body.args]
         call.check(fits, f"the arguments do not have the types that @{call.callee} takes")
 
 
-def _verify_block(block: Block, values: set[SSAValue], variables: dict[str, Var]) -> None:
-    values, variables = values | set(block.args), dict(variables)
+def _verify_block(
+    block: Block, values: set[SSAValue], variables: ChainMap[str, Var], function: Function | None
+) -> None:
+    """`values` holds what is in scope: it grows through the block, and shrinks back at its end."""
+    defined: list[SSAValue] = list(block.args)
+    values.update(defined)
     for op in block.ops:
         if not isinstance(op, Op):
-            raise IRError(f"{op.name} is not an op of fuser")
-        try:
-            op.verify_()
-        except IRError as error:
-            raise IRError(error.message, error.where or op.where) from None
+            raise IRError(f"{op.name} is not an op of fuser", where_of(op))
         op.check(values.issuperset(op.operands), "uses a value that is not defined before it")
+        _verify_op(op, function)
         declared = {v.name: v for v in op.declares()}
         arguments = [arg for region in op.regions for arg in region.block.args]
         arrays = [v.type.data for v in (*op.results, *arguments) if isinstance(v.type, ArrayType)]
         used = [*op.exprs(), *(v.extent for v in declared.values() if v.extent is not None)]
-        for e in used + [e for array in arrays for e in (*array.shape, *array.strides)]:
-            for v in e.vars:
-                op.check(variables.get(v.name) is v, f"`{v}` is not in scope")
+        used += [e for array in arrays for e in (*array.shape, *array.strides)]
+        for v in sorted({v for e in used for v in e.vars}, key=str):
+            op.check(variables.get(v.name) is v, f"`{v}` is not in scope")
         for region in op.regions:
-            _verify_block(region.block, values, variables | declared)
+            inside = op if isinstance(op, Function) else function
+            _verify_block(region.block, values, variables.new_child(declared), inside)
         if not op.regions:
-            variables |= declared
+            variables.update(declared)
         values.update(op.results)
+        defined.extend(op.results)
+    values.difference_update(defined)
+
+
+def _verify_op(op: Op, function: Function | None) -> None:
+    if function is None:
+        op.check(isinstance(op, Function | SymbolOp), "belongs in a function")
+    else:
+        allowed = op.dialect_name() in _DIALECTS_IN[function.dialect_name()]
+        op.check(allowed and not isinstance(op, SymbolOp), f"cannot be in {function.name}")
+    try:
+        inferred = tuple(op.infer())
+        op.check(
+            inferred in ((), tuple(op.result_types)), "its type does not follow from its operands"
+        )
+        op.verify_()
+    except IRError as error:
+        raise IRError(error.message, error.where or op.where) from None

@@ -140,8 +140,7 @@ class Op(Operation):
     @property
     def where(self) -> str:
         """`file:line` of the code or IR text that this op came from, or ""."""
-        at = self.location
-        return f"{at.filename.data}:{at.line.data}" if isinstance(at, FileLineColLoc) else ""
+        return where_of(self)
 
     def check(self, holds: object, message: str) -> None:
         if not holds:
@@ -251,6 +250,11 @@ def parse_value(parser: Parser) -> SSAValue:
 
 def location(file: str, line: int, column: int = 1) -> FileLineColLoc:
     return FileLineColLoc.new([StringAttr(file), IntAttr(line), IntAttr(column)])
+
+
+def where_of(op: Operation) -> str:
+    at = op.location
+    return f"{at.filename.data}:{at.line.data}" if isinstance(at, FileLineColLoc) else ""
 
 
 def ops_in(block: Block) -> list[Op]:

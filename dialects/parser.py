@@ -18,15 +18,21 @@ from fuser.dialects.errors import IRError
 from fuser.dialects.limits import MAX_NESTING, MAX_OPS, MAX_TEXT
 from fuser.dialects.op import location
 
+_LANDMARK = re.compile(
+    r'//.*|"[^"\n]*"|(?P<open>[(\[{])|(?P<close>[)\]}])'
+    r"|(?<![!#%@\w])(?P<op>tensor|iterdomain|kernel|scalar)\."
+)
+
 
 class IRParser(Parser):
     """Reads `text`, which starts at `first_line` of the file `name`."""
 
     def __init__(self, ctx: Context, text: str, name: str, first_line: int) -> None:
-        self._name, self._first_line, self._ops = name, first_line, 0
+        self._name, self._first_line = name, first_line
         if len(text) > MAX_TEXT:
             raise IRError(f"IR text holds at most {MAX_TEXT} bytes", f"{name}:{first_line}")
         self._newlines = [match.start() for match in re.finditer("\n", text.rstrip())]
+        self._check_size(text)
         try:
             super().__init__(ctx, text, name)
         except ParseError as error:
@@ -43,15 +49,12 @@ class IRParser(Parser):
         except IRError as error:
             raise error if error.where else self._error(error.message, self.pos) from None
         except RecursionError:
-            raise self._error("brackets are nested too deeply", self.pos) from None
+            raise self._error("the text is nested too deeply", self.pos) from None
         except Exception as error:  # xDSL's own attributes refuse bad text with errors of any kind.
             raise self._error(str(error).partition("\n")[0] or "malformed IR", self.pos) from None
 
     def parse_operation(self) -> Operation:
         start = self.pos
-        self._ops += 1
-        if self._ops > MAX_OPS:
-            self.raise_error(f"a module holds at most {MAX_OPS} ops")
         try:
             op = super().parse_operation()
         except IRError as error:
@@ -67,13 +70,22 @@ class IRParser(Parser):
         self, arguments: Sequence[Parser.Argument] | None = None
     ) -> Region | None:
         """xDSL copies all names in scope for each region; a chain of scopes keeps time linear."""
-        if len(self._scopes.maps) > MAX_NESTING:
-            self.raise_error(f"regions nest at most {MAX_NESTING} deep")
         outer = self._scopes
         self.ssa_values = self._scopes = outer.new_child()
         region = super().parse_optional_region(arguments)
         self.ssa_values = self._scopes = outer
         return region
+
+    def _check_size(self, text: str) -> None:
+        """A scan that takes a hundredth of the time of parsing."""
+        ops = depth = 0
+        for match in _LANDMARK.finditer(text):
+            ops += match.lastgroup == "op"
+            depth += (match.lastgroup == "open") - (match.lastgroup == "close")
+            if ops > MAX_OPS:
+                raise self._error(f"a module holds at most {MAX_OPS} ops", match.start())
+            if depth > MAX_NESTING:
+                raise self._error(f"brackets nest at most {MAX_NESTING} deep", match.start())
 
     def _line(self, position: int) -> int:
         return self._first_line + bisect.bisect_left(self._newlines, position)

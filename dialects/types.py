@@ -14,6 +14,7 @@ from fuser.dialects.dtypes import BY_IR, BY_NAME, DType
 from fuser.dialects.errors import IRError
 from fuser.dialects.index import Expr, expr, product, row_major, total
 from fuser.dialects.index.parse import parse_expr
+from fuser.dialects.limits import MAX_RANK
 
 MEMORIES = ("global", "value", "shared", "local")
 FULL_ALIGNMENT = 16
@@ -42,6 +43,8 @@ class Array:
         memory: str = "global",
     ) -> Array:
         """An array that is row-major unless `strides` are given."""
+        if len(shape) > MAX_RANK:
+            raise IRError(f"an array has at most {MAX_RANK} axes, not {len(shape)}")
         extents = tuple(map(expr, shape))
         steps = row_major(extents) if strides is None else tuple(map(expr, strides))
         return Array(extents, dtype, steps, align, memory)
@@ -101,8 +104,8 @@ class ArrayType(Data[Array], TypeAttribute):
                     align = parser.parse_integer()
                 else:
                     memory = parser.parse_keyword_in(MEMORIES)
-            if any(extent.lo < 0 for extent in shape):
-                parser.raise_error("an extent may be negative")
+            if any(extent.hi < 0 for extent in shape):
+                parser.raise_error("an extent is negative")
             if strides is not None and len(strides) != len(shape):
                 parser.raise_error(f"{len(strides)} strides for {len(shape)} axes")
             if align < dtype.size or align & (align - 1):

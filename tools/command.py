@@ -1,4 +1,4 @@
-"""What the tools share: choosing passes and a device, reading a file, and reporting errors."""
+"""What the tools share: reading a file, choosing passes, and reporting errors."""
 
 from __future__ import annotations
 
@@ -8,8 +8,13 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from xdsl.dialects.builtin import ModuleOp
+
 from fuser.dialects.errors import ArgumentError, FuserError, IRError
+from fuser.dialects.kernel.control import FuncOp as KernelFuncOp
 from fuser.dialects.limits import MAX_TEXT
+from fuser.dialects.tensor.host import functions
+from fuser.pipelines.pipeline import Pipeline
 
 
 def read_source(path: str) -> tuple[str, str]:
@@ -24,6 +29,12 @@ def read_source(path: str) -> tuple[str, str]:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise IRError("the text is not UTF-8", f"{name}:{line}") from None
+
+
+def to_kernels(module: ModuleOp) -> Pipeline:
+    """The default pipeline; or no pass at all, for a module that is at the kernel level already."""
+    lowered = any(isinstance(function, KernelFuncOp) for function in functions(module).values())
+    return Pipeline() if lowered else Pipeline.default()
 
 
 def diagnostic(error: FuserError, source: str) -> str:

@@ -15,10 +15,10 @@ from xdsl.passes import ModulePass
 
 from fuser.dialects.errors import FuserError
 from fuser.dialects.module import parse, to_text
-from fuser.dialects.target import TARGETS, set_target
+from fuser.dialects.target import TARGETS, set_target, target_of
 from fuser.pipelines.pipeline import Pipeline
 from fuser.pipelines.registry import PASSES, PIPELINES
-from fuser.tools.command import diagnostic, read_source, run_tool
+from fuser.tools.command import diagnostic, read_source, run_tool, to_kernels
 
 SEPARATOR = "// -----"
 
@@ -59,17 +59,15 @@ def _parts(text: str) -> Iterator[tuple[str, int]]:
 def _translate(module: ModuleOp, target: str) -> str:
     if target == "mlir":
         return to_text(module)
-    from fuser.tools.translate import translate
+    from fuser.backend_cuda import print_module, to_ptx  # Loads NVRTC, which most runs do without.
 
-    return translate(module, target)
+    cuda = print_module(module)
+    return cuda if target == "cuda" else to_ptx(cuda, target_of(module).arch)
 
 
 def _optimize(options: argparse.Namespace) -> None:
     text, name = read_source(options.file)
-    if options.passes:
-        pipeline = Pipeline.parse(",".join(filter(None, options.passes)))
-    else:
-        pipeline = Pipeline.of_reproducer(text) if options.target == "mlir" else Pipeline.default()
+    chosen = Pipeline.parse(",".join(options.passes)) if options.passes else None
     with contextlib.ExitStack() as stack:
         out: TextIO = sys.stdout
         if options.output not in (None, "-"):
@@ -86,8 +84,11 @@ def _optimize(options: argparse.Namespace) -> None:
                 module = parse(part, name, line)
                 if options.arch:
                     set_target(module, TARGETS[options.arch])
+                unasked = (
+                    Pipeline.of_reproducer(text) if options.target == "mlir" else to_kernels(module)
+                )
                 after = show if options.print_between_passes else None
-                pipeline.run(module, verify_each=True, after=after)
+                (chosen or unasked).run(module, verify_each=True, after=after)
                 out.write(_translate(module, options.target))
             except FuserError as error:
                 if not options.verify_diagnostics:

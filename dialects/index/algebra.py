@@ -103,7 +103,7 @@ def bounds(e: Expr, over: frozenset[Var], tight: bool) -> tuple[Expr, Expr]:
     if not e.vars & over:
         return e, e
     if isinstance(e, Var) and e.extent is not None:
-        return ZERO, e.extent - 1
+        return ZERO, bounds(e.extent - 1, over, tight)[1]
     if e.op == "sum":
         parts = [(bounds(term, over, tight), c) for term, c in e.args]
         return total(b[c < 0] * c for b, c in parts), total(b[c > 0] * c for b, c in parts)

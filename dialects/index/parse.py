@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from xdsl.parser import AttrParser
 
-from fuser.dialects.index.algebra import maximum, minimum, xor
+from fuser.dialects.index.algebra import maximum, minimum, total, xor
 from fuser.dialects.index.conditions import all_of, equal, less
 from fuser.dialects.index.expr import FALSE, TRUE, Expr, Var, const
+from fuser.dialects.limits import MAX_EXPRESSION, MAX_RANK, MAX_TERMS
 
 _CALLS = {"min": minimum, "max": maximum, "xor": xor}
 
@@ -50,23 +51,36 @@ def _parse_atom(parser: AttrParser) -> Expr:
 
 def _parse_product(parser: AttrParser) -> Expr:
     value = _parse_atom(parser)
-    while True:
+    for _ in range(MAX_RANK):
+        if len(value.text) > MAX_EXPRESSION:
+            parser.raise_error(f"an index expression has at most {MAX_EXPRESSION} characters")
         if parser.parse_optional_punctuation("*"):
-            value *= _parse_atom(parser)
+            factor = _parse_atom(parser)
+            _check_terms(parser, len(value.terms) * len(factor.terms))
+            value *= factor
         elif word := parser.parse_optional_keyword_in(("floordiv", "mod")):
             divisor = _parse_atom(parser)
-            if divisor.lo < 1:
-                parser.raise_error(f"the divisor `{divisor}` is not surely positive")
+            if divisor.hi < 1:
+                parser.raise_error(f"the divisor `{divisor}` is not positive")
             value = value % divisor if word == "mod" else value // divisor
         else:
             return value
+    parser.raise_error(f"a product has at most {MAX_RANK} factors")
+
+
+def _check_terms(parser: AttrParser, count: int) -> None:
+    if count > MAX_TERMS:
+        parser.raise_error(f"an index expression has at most {MAX_TERMS} terms")
 
 
 def parse_expr(parser: AttrParser) -> Expr:
-    value = _parse_product(parser)
+    parts = [_parse_product(parser)]
+    count = len(parts[0].terms)
     while sign := parser.parse_optional_punctuation("+") or parser.parse_optional_punctuation("-"):
-        value += _parse_product(parser) * (1 if sign == "+" else -1)
-    return value
+        parts.append(_parse_product(parser) * (1 if sign == "+" else -1))
+        count += len(parts[-1].terms)
+        _check_terms(parser, count)
+    return total(parts) if len(parts) > 1 else parts[0]
 
 
 def _parse_comparison(parser: AttrParser) -> Expr:
@@ -84,4 +98,5 @@ def parse_condition(parser: AttrParser) -> Expr:
     parts = [_parse_comparison(parser)]
     while parser.parse_optional_keyword("and"):
         parts.append(_parse_comparison(parser))
+        _check_terms(parser, len(parts))
     return all_of(parts)

@@ -11,6 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from fuser.dialects.dtypes import DType, Number
 from fuser.dialects.errors import IRError
 from fuser.dialects.index import ONE, Expr, expr, product
+from fuser.dialects.limits import MAX_OPS
 from fuser.dialects.op import Op, set_name, walk
 from fuser.dialects.tensor import compute, host, views
 from fuser.dialects.types import Array, ArrayType, array_of
@@ -41,8 +42,12 @@ class Builder:
         self.before = before
         self.block = Block() if before is None or before.parent is None else before.parent
         self.location: LocationAttr | None = None if before is None else before.location
+        self._count = 0
 
     def insert(self, op: _Op) -> _Op:
+        self._count += 1
+        if self._count > MAX_OPS:
+            raise IRError(f"a module holds at most {MAX_OPS} ops")
         if self.location is not None:
             op.location = self.location
         if self.before is None:

@@ -3,9 +3,12 @@
 import functools
 
 import numpy as np
+from support.numerics import assert_close, is_float, widen
 
 import fuser
-from support.numerics import assert_close, is_float, widen
+from fuser.backend_cuda import build_all, print_kernel
+from fuser.backend_cuda.printer import kernels_of
+from fuser.dialects.target import target_of
 
 
 @functools.cache
@@ -54,6 +57,6 @@ def check(fn, *args, reference=None, reduction=1, through=None, scale=0.0, **opt
 
 
 def build(lowered):
-    from fuser.tools.translate import translate
-
-    translate(fuser.parse(lowered.ir("kernel")), "ptx")
+    """Builds each kernel with NVRTC, which needs no GPU. Gives a `Binary` for each."""
+    module = fuser.parse(lowered.ir("kernel"))
+    return build_all([print_kernel(k).unit for k in kernels_of(module)], target_of(module).arch)

@@ -1,0 +1,85 @@
+"""Verifies that each barrier or other collective is reached by all of its participants or none.
+
+Every condition and loop extent around it must be the same for all of them. A value made into an
+index by `scalar.bind` is as uniform as what it was computed from, and a load of shared or global
+memory as uniform as its index.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from xdsl.ir import Block, SSAValue
+
+from fuser.dialects.index import Expr, Var, ceildiv, loop_var, substitute, unflatten
+from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, LetOp, extent_of
+from fuser.dialects.kernel.memory import LoadOp
+from fuser.dialects.kernel.sync import BarrierOp, Collective, CombineOp
+from fuser.dialects.op import ops_in, walk
+from fuser.dialects.scalar import BindOp, ScalarOp
+from fuser.dialects.target import WARP
+from fuser.dialects.types import array_of
+
+Causes = frozenset[Expr]
+"""Index expressions, free of lets and bound values, that together determine something."""
+Guard = tuple[Expr, Causes]
+
+
+def verify_uniformity(function: FuncOp) -> None:
+    if any(op.parent is not function.body for op in walk(function, Collective)):
+        _Uniformity(function).visit(function.body, ())
+
+
+class _Uniformity:
+    def __init__(self, function: FuncOp) -> None:
+        self.launch = function.launch
+        self.anything: Causes = frozenset(self.launch.vars)
+        self.lets: dict[Var, Expr] = {}
+        self.bound: dict[Var, Causes] = {}
+        self.values: dict[SSAValue, Causes] = {}
+
+    def causes(self, exprs: Iterable[Expr]) -> Causes:
+        plain = frozenset(substitute(e, self.lets) for e in exprs)
+        return plain.union(*(self.bound.get(v, ()) for e in plain for v in e.vars))
+
+    def visit(self, block: Block, guards: tuple[Guard, ...]) -> None:
+        for op in ops_in(block):
+            for v in op.declares():
+                self.lets.pop(v, None)
+                self.bound.pop(v, None)
+            if isinstance(op, Collective):
+                self.check(op, guards)
+            if isinstance(op, LetOp):
+                self.lets[op.var] = substitute(op.value, self.lets)
+            elif isinstance(op, BindOp):
+                self.bound[op.var] = self.values.get(op.value, self.anything)
+            elif isinstance(op, CombineOp) and op.owner is not None:
+                self.bound[op.owner] = frozenset([self.launch.rank])
+            elif isinstance(op, ScalarOp):
+                operands = (self.values.get(value, self.anything) for value in op.operands)
+                self.values[op.result] = self.causes(op.exprs()).union(*operands)
+            elif isinstance(op, LoadOp) and (memory := array_of(op.buffer).memory) != "local":
+                of_block = [self.launch.rank] if memory == "shared" else []
+                self.values[op.result] = self.causes([*op.exprs(), *of_block])
+            elif isinstance(op, IfOp | ForOp) and walk(op, Collective):
+                test = op.condition if isinstance(op, IfOp) else op.extent
+                for region in op.regions:
+                    self.visit(region.block, (*guards, (test, self.causes([test]))))
+
+    def check(self, op: Collective, guards: tuple[Guard, ...]) -> None:
+        scope, count = op.participants
+        tids = [v for v in reversed(self.launch.tids) if v.hi]
+        varying = {*tids, self.launch.rank} if scope == "cluster" else set(tids)
+        renaming: dict[Var, Expr] = {}
+        if scope == "threads":
+            count = WARP if isinstance(op, BarrierOp) else count  # Any warps may meet at one.
+            group, lane = (
+                loop_var("$group", ceildiv(self.launch.threads, count)),
+                loop_var("$lane", count),
+            )
+            parts = unflatten(group * count + lane, [extent_of(v) for v in tids])
+            renaming, varying = dict(zip(tids, parts, strict=True)), {lane}
+        whom = f"each {count} threads" if scope == "threads" else f"the {scope}"
+        for test, causes in guards:
+            used = (v for e in causes for v in substitute(e, renaming).vars if v.hi > v.lo)
+            op.check(varying.isdisjoint(used), f"sits under `{test}`, which varies within {whom}")
