@@ -196,7 +196,7 @@ class Buffer:
         if race.agent >> SLOT_BITS >= grid.order.blocks:
             unfinished = f"which {grid.describe(race.agent)} may still "
             unfinished += "read" if race.did == "read" else "write"
-            return SanitizerError(f"not waited for: {access}, {unfinished} ({at})")
+            return SanitizerError(f"race: {access}, {unfinished} ({at}): it is not waited for")
         earlier = f"{grid.describe(race.agent)} {race.did} ({at})"
         return SanitizerError(f"race: {access}, which {earlier}, and nothing orders the two")
 

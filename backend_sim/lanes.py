@@ -22,6 +22,10 @@ def varies(value: Value) -> bool:
     return type(value) is np.ndarray and value.ndim > 0
 
 
+def in_lane(value: Value, lane: int) -> int:
+    return int(value[lane] if varies(value) else value)
+
+
 class Lanes:
     """Some lanes of a wave. `count` says how many; `full`, whether that is all."""
 

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from xdsl.ir import SSAValue
 
 from fuser.backend_sim import arrays as memory
-from fuser.backend_sim import ops, scheduler
+from fuser.backend_sim import scheduler
 from fuser.backend_sim.buffers import Buffer
 from fuser.backend_sim.compiler import Compiler
 from fuser.backend_sim.exits import Visits
+from fuser.backend_sim.ops.allocation import name_of
 from fuser.backend_sim.scatters import find_scatters
 from fuser.backend_sim.traffic import Traffic
 from fuser.backend_sim.wave import Grid, Wave
@@ -150,7 +151,7 @@ def _globals(func: FuncOp, arrays: Sequence[NDArray[Any]], grid: Grid) -> dict[S
         if op.array.memory == "global":
             fresh = Simulator.empty(op.array, grid.symbols)
             views[op.result] = np.zeros(fresh.shape, fresh.dtype) if op.zeroed else fresh
-            names[op.result] = ops.memory.name_of(op.result)
+            names[op.result] = name_of(op.result)
     written = {buffer for op in walk(func, MemoryOp) for buffer in op.writes}
     described = [(names[v], array_of(v), np.asarray(views[v]), v in written) for v in views]
     for name, _, view, writes in described:

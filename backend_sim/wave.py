@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from fuser.backend_sim.lanes import Ints, Lanes, Mask
+from fuser.backend_sim.lanes import Ints, Lanes, Mask, Value, varies
 from fuser.backend_sim.ordering import SLOT, SLOT_BITS, Ordering
 from fuser.backend_sim.shadow import Shadow
 from fuser.backend_sim.traffic import Traffic
@@ -88,11 +88,23 @@ class Wave:
             if len(threads):
                 yield place, threads
 
-    def groups(self, mask: Mask, size: int, fill: bool = False) -> Mask:
-        """`mask` by block, aligned run of `size` threads, and thread. `fill` pads the last run."""
+    def cohorts(self, lanes: Lanes, *values: Value) -> Iterator[tuple[int, Ints, Sequence[Any]]]:
+        """Like `by_block`, but apart for each choice of `values`, which it gives too."""
+        for place, threads in self.by_block(lanes):
+            while len(threads):
+                numbers, same = place * self.threads + threads, np.ones(len(threads), bool)
+                chosen = [int(value[numbers[0]]) if varies(value) else value for value in values]
+                for value, first in zip(values, chosen, strict=True):
+                    if varies(value):
+                        same &= value[numbers] == first
+                yield place, threads[same], chosen
+                threads = threads[~same]
+
+    def groups(self, mask: Mask, size: int) -> Mask:
+        """`mask` by block, aligned run of `size` threads, and thread."""
         rows = mask.reshape(-1, self.threads)
         if self.threads % size:
-            padded = np.full((len(rows), self.threads + -self.threads % size), fill)
+            padded = np.zeros((len(rows), self.threads + -self.threads % size), bool)
             padded[:, : self.threads] = rows
             rows = padded
         return rows.reshape(len(rows), -1, size)

@@ -1,5 +1,20 @@
-"""The meaning of each op. Importing this package registers them all with `translate`."""
+"""The meaning of each op. Importing this package registers them all with `translate`.
 
-from fuser.backend_sim.ops import atomics, barriers, control, memory, queues, scalars
+Hopper's layouts are written here from the PTX manual, in byte addresses. They share no code with
+the passes that emit those ops, so a slip in either shows as a wrong result.
+"""
 
-__all__ = ["atomics", "barriers", "control", "memory", "queues", "scalars"]
+from fuser.backend_sim.ops import (  # noqa: F401
+    allocation,
+    atomics,
+    barriers,
+    control,
+    fences,
+    mbarriers,
+    memory,
+    queues,
+    scalars,
+    tma,
+    warpgroups,
+    wgmma,
+)

@@ -52,12 +52,9 @@ def _spin(op: SpinOp, compiler: Compiler) -> Step:
         strand.stalled = lanes.where(lanes.spread(buffer.data[positions]) < slots[goal])
         if strand.stalled.count:
             return BLOCKED
-        spread = lanes.spread(positions).reshape(-1, wave.threads)
-        for place, threads in wave.by_block(lanes):
-            watched = spread[place, threads]
-            for position in set(watched.tolist()):
-                clock = buffer.released.get(position, NOTHING)
-                wave.order.acquire(int(wave.blocks[place]), threads[watched == position], clock)
+        for place, threads, (position,) in wave.cohorts(lanes, lanes.spread(positions)):
+            clock = buffer.released.get(position, NOTHING)
+            wave.order.acquire(int(wave.blocks[place]), threads, clock)
         return None
 
     return step

@@ -1,40 +1,18 @@
-"""Allocations and ordinary accesses."""
+"""Ordinary accesses."""
 
 from __future__ import annotations
 
 import dataclasses
 
 import numpy as np
-from xdsl.ir import SSAValue
 
 from fuser.backend_sim.compiler import Compiler, Step, translate
 from fuser.backend_sim.exits import Visits
 from fuser.backend_sim.lanes import Lanes, Strand, Value
-from fuser.backend_sim.registers import Registers
 from fuser.dialects.index import TRUE
-from fuser.dialects.kernel.memory import AllocOp, CopyOp, LoadOp, PackOp, StoreOp, Transfer
+from fuser.dialects.kernel.memory import CopyOp, LoadOp, PackOp, StoreOp, Transfer
 from fuser.dialects.scalar_ops import convert
 from fuser.dialects.types import array_of, dtype_of
-
-
-def name_of(buffer: SSAValue) -> str:
-    return f"%{buffer.name_hint or array_of(buffer).memory}"
-
-
-@translate.register
-def _alloc(op: AllocOp, compiler: Compiler) -> Step | None:
-    """A global buffer is made before the launch, like an argument."""
-    result, name, array = compiler.value(op.result), name_of(op.result), op.array
-    arena, loops = compiler.arena, tuple(compiler.loops)
-
-    def local(strand: Strand) -> None:
-        strand.slots[result] = Registers(strand.wave, name, array, array.size.lo, strand.lanes)
-
-    def shared(strand: Strand) -> None:
-        iteration = tuple(strand.slots[counter] for counter in loops)
-        strand.slots[result] = arena.allocate(strand.wave, op, name, iteration)
-
-    return {"local": local, "shared": shared}.get(array.memory)
 
 
 @translate.register

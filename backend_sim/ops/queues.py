@@ -10,6 +10,7 @@ import numpy as np
 from fuser.backend_sim.compiler import Compiler, Step, translate
 from fuser.backend_sim.lanes import Ints, Lanes, Mask, Strand
 from fuser.backend_sim.ops.memory import copier
+from fuser.backend_sim.ordering import Clock
 from fuser.backend_sim.wave import Wave
 from fuser.dialects.kernel.memory import AsyncCopyOp
 from fuser.dialects.kernel.sync import CommitOp, WaitOp
@@ -62,6 +63,12 @@ class Queues(dict[str, Queue]):
 
     def __missing__(self, name: str) -> Queue:
         return self.setdefault(name, Queue(self.wave))
+
+    def start(self, name: str, lanes: Ints, agent: int) -> None:
+        """Queues what `agent` has just begun for some lanes of one block."""
+        wave, done = self.wave, Clock.of(agent, self.wave.order.now)
+        block, threads = int(wave.blocks[wave.place[lanes[0]]]), wave.thread[lanes]
+        self[name].start(lanes, lambda waited: wave.order.acquire(block, threads[waited], done))
 
 
 @translate.register

@@ -1,0 +1,30 @@
+"""Fences. Each leaves a record, which the op that needs it looks for."""
+
+from __future__ import annotations
+
+from fuser.backend_sim.compiler import Compiler, Step, translate
+from fuser.backend_sim.lanes import Strand
+from fuser.backend_sim.ops.mbarriers import MBarriers
+from fuser.backend_sim.ops.proxy import ProxyFences
+from fuser.backend_sim.ops.wgmma import TensorCores
+from fuser.dialects.kernel.hopper import WARPGROUP, FenceOp
+
+
+@translate.register
+def _fence(op: FenceOp, compiler: Compiler) -> Step:
+    """A proxy fence also makes new mbarriers visible to TMA."""
+    kind = op.kind
+
+    def step(strand: Strand) -> None:
+        wave, lanes = strand.wave, strand.lanes
+        now = wave.order.tick(op)
+        if kind == "mma":
+            wave.whole(lanes, WARPGROUP)
+            wave[TensorCores].fenced[lanes.mask] = now
+            return
+        wave[MBarriers].fence(lanes)
+        if kind == "proxy":
+            for place, threads in wave.by_block(lanes):
+                wave[ProxyFences].add(place, threads)
+
+    return step
