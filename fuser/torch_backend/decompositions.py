@@ -1,0 +1,205 @@
+"""Composite ATen ops as simpler ones, so that the partitioner can save or recompute their parts.
+
+PyTorch's own table does most. The entries here replace those that would cost fuser speed or digits.
+A decomposition must give its result the strides that the op has in eager mode.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fuser.torch_backend import aot
+
+aten = torch.ops.aten
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_OWN: dict[Any, Callable[..., Any]] = {}
+
+_ALSO = """
+    _batch_norm_no_update _batch_norm_with_update_functional _log_softmax _native_batch_norm_legit
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _softmax
+    batch_norm_backward elu gelu hardtanh leaky_relu linalg_vector_norm native_batch_norm
+    native_layer_norm repeat
+"""
+# PyTorch has one kernel for each of these, where the decomposition would need atomic additions.
+_NEVER = """
+    _embedding_bag _scaled_dot_product_flash_attention_for_cpu _unsafe_masked_index_put_accumulate
+    avg_pool2d_backward col2im embedding_dense_backward im2col index_add max_unpool2d max_unpool3d
+    reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward unfold_backward
+"""
+# These have a rule of their own, or gain nothing from tracing a decomposition.
+_WHOLE = """
+    _unsafe_view clamp_max clamp_min empty_like floor_divide squeeze t transpose
+"""
+_FOREACH = """
+    abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min copy cos cosh div erf erfc exp
+    expm1 floor frac lerp lgamma log log10 log1p log2 max maximum minimum mul neg norm pow
+    reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan tanh trunc zero
+"""
+
+
+@functools.cache
+def table() -> dict[Any, Callable[..., Any]]:
+    stock = aot.stock_decompositions(*(getattr(aten, name) for name in _ALSO.split()))
+    dropped = {getattr(aten, name) for name in (_NEVER + _WHOLE).split()}
+    kept = {op: f for op, f in stock.items() if getattr(op, "overloadpacket", op) not in dropped}
+    return kept | _OWN | _foreach_table()
+
+
+def _decomposes(*ops: Any) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        _OWN.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.float() if x.is_floating_point() and x.itemsize < 4 else x
+
+
+def _positions(x: Tensor, dim: int) -> Tensor:
+    """The index along `dim`, in a shape that broadcasts against `x`."""
+    shape = [extent if axis == dim % x.ndim else 1 for axis, extent in enumerate(x.shape)]
+    return torch.arange(x.shape[dim], device=x.device).view(shape)
+
+
+def _foreach_table() -> dict[Any, Callable[..., Any]]:
+    """Each `_foreach_` op as the plain op on each tensor."""
+
+    def each(op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
+        lists = (arg if isinstance(arg, list | tuple) else itertools.repeat(arg) for arg in args)
+        return [op(*operands, **kwargs) for operands in zip(*lists, strict=False)]
+
+    special = {
+        "addcdiv": lambda x, a, b, value=1: torch.addcdiv(x, a, b, value=value),
+        "addcmul": lambda x, a, b, value=1: torch.addcmul(x, a, b, value=value),
+        "maximum": torch.clamp_min,
+        "minimum": torch.clamp_max,
+        "norm": lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype),
+    }
+    found: dict[Any, Callable[..., Any]] = {}
+    for name in _FOREACH.split():
+        overloads = getattr(aten, f"_foreach_{name}")
+        for overload in overloads.overloads():
+            packs_scalars = name.startswith("addc") and overload == "Tensor"
+            if not overload.endswith("out") and not packs_scalars:
+                plain = special.get(name) or getattr(aten, name)
+                found[getattr(overloads, overload)] = functools.partial(each, plain)
+    return found
+
+
+@_decomposes(aten.split_with_sizes.default)
+def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [aten.slice(x, dim, start, end) for start, end in ends]
+
+
+@_decomposes(aten.select_scatter.default)
+def _select_scatter(base: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
+    dim, index = dim % base.ndim, index + base.shape[dim] if index < 0 else index
+    return aten.slice_scatter(base, source.unsqueeze(dim), dim, index, index + 1)
+
+
+@_decomposes(aten.silu.default)
+def _silu(x: Tensor) -> Tensor:
+    wide = _wide(x)
+    return (wide * wide.sigmoid()).to(x.dtype)
+
+
+@_decomposes(aten.gelu.default)
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    """(1 + tanh(u)) / 2 is sigmoid(2u), which takes half the instructions and cancels nothing."""
+    wide = _wide(x)
+    if approximate == "tanh":
+        scale = 2 * math.sqrt(2 / math.pi)
+        gate = (wide * (wide * wide * (scale * 0.044715) + scale)).sigmoid()
+    else:
+        gate = (wide * math.sqrt(0.5)).erf() * 0.5 + 0.5
+    return (wide * gate).to(x.dtype)
+
+
+@_decomposes(aten.native_dropout.default)
+def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    keep = torch.rand_like(x, dtype=torch.float32) >= p
+    return (_wide(x) * keep * (0.0 if p == 1 else 1 / (1 - p))).to(x.dtype), keep
+
+
+@_decomposes(aten.native_group_norm.default)
+def _group_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> Any:
+    """Centres before it scales."""
+    if not x.is_contiguous():
+        return NotImplemented
+    grouped = _wide(x).view(batch, groups, channels // groups, area)
+    variance, mean = torch.var_mean(grouped, (2, 3), correction=0, keepdim=True)
+    rstd = (variance + eps).rsqrt()
+    scale = rstd if weight is None else rstd * weight.reshape(groups, -1, 1)
+    y = (grouped - mean) * scale
+    y = y if bias is None else y + bias.reshape(groups, -1, 1)
+    mean, rstd = (statistic.view(batch, groups).to(x.dtype) for statistic in (mean, rstd))
+    return y.view(x.shape).to(x.dtype), mean, rstd
+
+
+@_decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+def _nll_loss_backward(
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+) -> Tensor:
+    """A comparison with the target, in place of a scatter into zeros."""
+    dim, counted = min(x.ndim - 1, 1), target != ignore_index
+    rows = -_wide(grad) / total_weight if reduction == 1 else -_wide(grad)
+    if weight is not None:
+        rows = rows * weight[target.long().where(counted, 0).flatten()].view(target.shape)
+    rows, target = (t.unsqueeze(dim) for t in (rows.where(counted, 0).to(x.dtype), target))
+    return rows.where(_positions(x, dim) == target, 0).contiguous()
+
+
+@_decomposes(aten.scatter.value, aten.scatter.src)
+def _one_per_row(base: Tensor, dim: int, index: Tensor, source: Any, *, add: bool = False) -> Any:
+    """A scatter of one element into each row is a comparison."""
+    row = [1 if axis == dim % base.ndim else extent for axis, extent in enumerate(base.shape)]
+    shapes = [t.shape for t in (index, source) if isinstance(t, Tensor)]
+    fits = all(len(s) == len(row) and all(map(aot.known_equal, s, row)) for s in shapes)
+    if not (row and fits and base.is_contiguous()):
+        return NotImplemented
+    if not isinstance(source, Tensor):
+        source = base.new_full((), source)
+    hit = _positions(base, dim) == index
+    return torch.where(hit, base + source if add else source, base).contiguous()
+
+
+_OWN[aten.scatter_add.default] = functools.partial(_one_per_row, add=True)
+
+
+def _extreme_and_position(extreme: Any, position: Any) -> Callable[..., Any]:
+    def decompose(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+        ordered = x.byte() if x.dtype is torch.bool else x
+        return extreme(x, dim, keepdim), position(ordered, dim, keepdim)
+
+    return decompose
+
+
+_OWN[aten.max.dim] = _extreme_and_position(torch.amax, torch.argmax)
+_OWN[aten.min.dim] = _extreme_and_position(torch.amin, torch.argmin)

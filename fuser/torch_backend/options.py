@@ -1,0 +1,47 @@
+"""What `torch.compile`'s `mode` and `options` can ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from fuser.backend_sim import Simulator
+from fuser.dialects.errors import ArgumentError
+from fuser.pipelines.pipeline import Pipeline
+
+_AUTOTUNES = {"default": False, "max-autotune": True, "max-autotune-no-cudagraphs": True}
+_MATMULS = ("auto", "fuser", "torch")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The fields are the keys of `options=`; docs/pytorch.md explains each."""
+
+    device: str | Simulator = "cuda"
+    matmul: str = "auto"
+    autotune: bool = False
+    round_each_op: bool = True
+    pipeline: Pipeline | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.device, Simulator) and self.device not in ("cuda", "sim"):
+            raise ArgumentError(f'device is "cuda", "sim" or a Simulator, not {self.device!r}')
+        if self.matmul not in _MATMULS:
+            raise ArgumentError(f"matmul is one of {', '.join(_MATMULS)}, not {self.matmul!r}")
+
+    @staticmethod
+    def parse(mode: str, options: Mapping[str, Any]) -> Options:
+        if mode not in _AUTOTUNES:
+            raise ArgumentError(f"fuser's modes are {', '.join(_AUTOTUNES)}, not {mode!r}")
+        known = [field.name for field in fields(Options)]
+        for name in options.keys() - known:
+            raise ArgumentError(f"fuser's options are {', '.join(known)}, not {name!r}")
+        return Options(**{"autotune": _AUTOTUNES[mode], **options})
+
+    def covers(self, value: object) -> bool:
+        """Whether `value` is a tensor on the kind of device that fuser compiles for."""
+        kind = "cuda" if self.device == "cuda" else "cpu"
+        return isinstance(value, torch.Tensor) and value.device.type == kind

@@ -1,0 +1,221 @@
+"""A piece of an FX graph as plain data, and its translation to the tensor dialect.
+
+Pieces that do the same work have recipes with the same `key`, wherever in a model they are.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from fuser.dialects.dtypes import BOOL, F64, I64
+from fuser.dialects.index import Const, Expr, Var, expr, substitute, symbol
+from fuser.dialects.index import maximum, minimum, product, total
+from fuser.dialects.op import location
+from fuser.dialects.tensor.builder import Builder
+from fuser.dialects.types import Array, array_of
+from fuser.torch_backend import aot
+from fuser.torch_backend.nodes import source_line, value
+from fuser.torch_backend.rules import Kind, Site, Unsupported, rule_for
+from fuser.torch_backend.rules.site import FROM_TORCH
+
+_SCALARS = {torch.SymBool: BOOL, torch.SymFloat: F64, torch.SymInt: I64}
+_SCALARS |= {bool: BOOL, float: F64, int: I64}
+_FORMULAS: dict[str, Callable[..., Expr]] = {
+    "Add": lambda *terms: total(terms),
+    "Mul": lambda *factors: product(factors),
+    "Max": lambda *sizes: functools.reduce(maximum, sizes),
+    "Min": lambda *sizes: functools.reduce(minimum, sizes),
+    "Pow": lambda base, power: product([base] * int(power)),
+    "PowByNatural": lambda base, power: product([base] * int(power)),
+    "CleanDiv": Expr.__floordiv__,
+    "FloorDiv": Expr.__floordiv__,
+    "Mod": Expr.__mod__,
+    "PythonMod": Expr.__mod__,
+}
+
+
+class Sizes:
+    """The symbolic sizes that a graph is given as arguments, and what follows from them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.symbols: dict[Any, Var] = {}
+        for size in map(value, graph.find_nodes(op="placeholder")):
+            is_symbol = isinstance(size, torch.SymInt) and aot.formula(size).is_Symbol
+            if is_symbol and (lowest := aot.lower_bound(size)) is not None:
+                self.symbols[aot.formula(size)] = symbol(aot.to_python(size), lowest)
+
+    def knows(self, node: Node) -> bool:
+        """Whether the node is an integer that the sizes determine."""
+        try:
+            return isinstance(value(node), torch.SymInt) and self.expr(value(node)) is not None
+        except Unsupported:
+            return False
+
+    def expr(self, size: Any) -> Expr:
+        return expr(size) if isinstance(size, int) else self._convert(aot.formula(size))
+
+    def _convert(self, formula: Any) -> Expr:
+        if formula.is_Integer:
+            return expr(int(formula))
+        if formula in self.symbols:
+            return self.symbols[formula]
+        if formula.is_Symbol:
+            raise Unsupported("a size that depends on data")
+        name = type(formula).__name__
+        if name in _FORMULAS:
+            parts = [self._convert(part) for part in formula.args]
+            power, quotient = name.startswith("Pow"), name.endswith(("Div", "Mod"))
+            if not (power or quotient) or (parts[1].lo > 0 and (quotient or not parts[1].vars)):
+                return _FORMULAS[name](*parts)
+        raise Unsupported(f"a size of the form {name}")
+
+    def array(self, x: Any) -> Array:
+        """The type of a tensor, or of a scalar that is passed by value."""
+        if type(x) in _SCALARS:
+            return Array.of([], _SCALARS[type(x)], memory="value")
+        if not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
+            raise Unsupported("an operand that is no dense tensor")
+        if x.dtype not in FROM_TORCH or x.is_neg():
+            raise Unsupported(f"elements of type {x.dtype}")
+        shape, strides = ([*map(self.expr, sizes)] for sizes in (x.shape, x.stride()))
+        return Array.of(shape, FROM_TORCH[x.dtype], strides)
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A value of a recipe. Inputs are numbered first, then steps."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Step:
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: tuple[Array, ...]
+    line: tuple[str, int] | None = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    inputs: tuple[Array, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+
+    @functools.cached_property
+    def symbols(self) -> tuple[Var, ...]:
+        arrays = [*self.inputs, *(array for step in self.steps for array in step.results)]
+        used = [size for array in arrays for size in (*array.shape, *array.strides)]
+        for step in self.steps:
+            _map_leaves((step.args, step.kwargs), lambda x: isinstance(x, Expr) and used.append(x))  # type: ignore[func-returns-value]
+        return tuple(sorted({v for size in used for v in size.vars}, key=lambda v: v.name))
+
+    @property
+    def key(self) -> str:
+        """Text, in which 1, 1.0 and True differ."""
+        return repr((self, [v.lo for v in self.symbols]))
+
+
+def _map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(tree, list | tuple):
+        return tuple(_map_leaves(part, change) for part in tree)
+    if isinstance(tree, dict):
+        return {name: _map_leaves(part, change) for name, part in tree.items()}
+    return change(tree)
+
+
+def _arguments(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The node's arguments, with None for one that gives only the result's shape."""
+    rule = rule_for(node.target)
+    shape_only = rule is not None and rule.kind is Kind.SOURCE
+    return (None, *node.args[1:]) if shape_only else node.args, node.kwargs
+
+
+def operands(node: Node, sizes: Sizes) -> list[Node]:
+    """The nodes whose values a kernel needs in order to compute `node`."""
+    leaves: list[Any] = []
+    _map_leaves(_arguments(node), leaves.append)
+    return [*dict.fromkeys(x for x in leaves if isinstance(x, Node) and not sizes.knows(x))]
+
+
+def is_scalar(x: Any) -> bool:
+    """Whether the host can read `x` without waiting for a GPU."""
+    return not isinstance(x, torch.Tensor) or (x.ndim == 0 and x.device.type == "cpu")
+
+
+def describe(
+    inputs: Sequence[Node], steps: Sequence[Node], outputs: Sequence[Node], sizes: Sizes
+) -> Recipe:
+    positions = {node: position for position, node in enumerate((*inputs, *steps))}
+
+    def plain(x: Any) -> Any:
+        if isinstance(x, Node) and x in positions:
+            return Ref(positions[x])
+        if isinstance(x, Node | torch.SymInt):
+            size = sizes.expr(value(x) if isinstance(x, Node) else x)
+            return int(size) if isinstance(size, Const) else size
+        return x
+
+    def step(node: Node) -> Step:
+        results = value(node) if isinstance(value(node), list | tuple) else [value(node)]
+        args, kwargs = _map_leaves(_arguments(node), plain)
+        return Step(node.target, args, kwargs, tuple(map(sizes.array, results)), source_line(node))
+
+    arrays = tuple(sizes.array(value(node)) for node in inputs)
+    return Recipe(arrays, tuple(map(step, steps)), tuple(positions[node] for node in outputs))
+
+
+def specialize(array: Array, symbols: Mapping[Var, Expr]) -> Array:
+    shape, strides = (
+        tuple(substitute(e, symbols) for e in es) for es in (array.shape, array.strides)
+    )
+    return dataclasses.replace(array, shape=shape, strides=strides)
+
+
+def translate(
+    recipe: Recipe, name: str, symbols: Mapping[Var, Expr], round_each_op: bool = True
+) -> ModuleOp:
+    """The program of a recipe, with an expression in place of each of `symbols`."""
+    b = Builder()
+    values: list[Any] = [b.argument(specialize(array, symbols)) for array in recipe.inputs]
+    unrounded: dict[SSAValue, SSAValue] = {}
+
+    def resolve(x: Any) -> Any:
+        if isinstance(x, Expr):
+            return substitute(x, symbols)
+        return values[x.position] if isinstance(x, Ref) else x
+
+    def finish(x: SSAValue, array: Array) -> SSAValue:
+        x = b.broadcast_to(x, array.shape)
+        rounded = b.cast(x, array.dtype)
+        if not round_each_op and array.dtype.is_narrow_float and array_of(x).dtype.size == 4:
+            unrounded[rounded] = x
+        return rounded
+
+    for step in recipe.steps:
+        b.location = location(*step.line) if step.line else None
+        arrays = [specialize(array, symbols) for array in step.results]
+        rule = rule_for(step.op)
+        assert rule is not None
+        if 0 in arrays[0].shape:
+            made = [b.constant(0, array.dtype, array.shape) for array in arrays]
+        else:
+            args, kwargs = _map_leaves((step.args, step.kwargs), resolve)
+            made = rule.build(Site(b, arrays[0], unrounded), *args, **kwargs)
+            made = [*map(finish, made if isinstance(made, tuple) else [made], arrays)]
+        values.append(made if len(made) > 1 else made[0])
+    results = [
+        recipe.steps[position - len(recipe.inputs)].results[0] for position in recipe.outputs
+    ]
+    layouts = [specialize(array, symbols).strides for array in results]
+    return b.finish(name, [values[position] for position in recipe.outputs], layouts)

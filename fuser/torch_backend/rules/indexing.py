@@ -1,0 +1,137 @@
+"""Rules for ops whose indices are data. An index out of range reads 0 and writes nothing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from xdsl.ir import SSAValue
+
+from fuser.dialects.dtypes import BOOL, I32, I64, U8
+from fuser.dialects.index import Expr
+from fuser.dialects.tensor.builder import broadcast_shapes, shape_of
+from fuser.dialects.tensor.composite import wrap_index
+from fuser.dialects.types import array_of
+from fuser.torch_backend.nodes import aten
+from fuser.torch_backend.rules.site import Kind, Operand, Site, Unsupported, axis_of, rule
+from fuser.torch_backend.rules.views import scatter_slice
+
+Indices = Sequence[SSAValue | None]
+
+indexing = functools.partial(rule, Kind.OTHER)
+
+
+def _coordinates(at: Site, x: SSAValue, given: dict[int, SSAValue]) -> list[SSAValue]:
+    """An index for each axis of `x`, from those `given` for some, by NumPy's advanced indexing."""
+    shape = shape_of(x)
+    joint = broadcast_shapes(*map(shape_of, given.values()))
+    first = min(given) if max(given) - min(given) == len(given) - 1 else 0
+    others = [axis for axis in range(len(shape)) if axis not in given]
+    result: list[Expr] = [shape[axis] for axis in others]
+    result[first:first] = joint
+    indices = {
+        axis: at.b.iota(result, i if i < first else i + len(joint)) for i, axis in enumerate(others)
+    }
+    for axis, index in given.items():
+        spread = at.b.broadcast_to(at.b.cast(index, I64), joint)
+        indices[axis] = at.b.broadcast(spread, result, range(first, first + len(joint)))
+    return [indices[axis] for axis in range(len(shape))]
+
+
+def _advanced(at: Site, x: SSAValue, indices: Indices) -> list[SSAValue]:
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(array_of(index).dtype in (BOOL, U8) for index in given.values()):
+        raise Unsupported("indexing by a mask")
+    wrapped = {axis: wrap_index(at.b, index, shape_of(x)[axis]) for axis, index in given.items()}
+    return _coordinates(at, x, wrapped)
+
+
+def _along(at: Site, x: SSAValue, dim: int, index: SSAValue) -> list[SSAValue]:
+    """`index` for one axis of `x`, and each element's own position for the others."""
+    if not 0 < array_of(x).rank == array_of(index).rank:
+        raise Unsupported("an index of another rank")
+    indices = [at.b.iota(shape_of(index), axis) for axis in range(array_of(x).rank)]
+    indices[axis_of(x, dim)] = at.b.cast(index, I64)
+    return indices
+
+
+@indexing(aten.index.Tensor)
+def _index(at: Site, x: SSAValue, indices: Indices) -> SSAValue:
+    return at.b.gather(x, _advanced(at, x, indices))
+
+
+@indexing(aten.embedding.default)
+def _embedding(at: Site, table: SSAValue, index: SSAValue, *_: Any) -> SSAValue:
+    return _index_select(at, table, 0, index)
+
+
+@indexing(aten.index_select.default)
+def _index_select(at: Site, x: SSAValue, dim: int, index: SSAValue) -> SSAValue:
+    x = at.b.reshape(x, shape_of(x) or [1])
+    return at.b.reshape(at.b.gather(x, _coordinates(at, x, {axis_of(x, dim): index})), at.out.shape)
+
+
+@indexing(aten.gather.default)
+def _gather(at: Site, x: SSAValue, dim: int, index: SSAValue, **_: Any) -> SSAValue:
+    return at.b.gather(x, _along(at, x, dim, index))
+
+
+def _put(at: Site, base: SSAValue, x: Operand, indices: Sequence[SSAValue], add: bool) -> SSAValue:
+    if add and at.out.dtype not in (I32, I64):
+        raise Unsupported("it needs atomic additions, and fuser has them for i32 and i64 only")
+    updates, shape = at.convert(x, at.out.dtype), shape_of(indices[0])
+    updates = at.b.reshape(
+        updates, shape_of(updates)[max(array_of(updates).rank - len(shape), 0) :]
+    )
+    return at.b.scatter(base, at.b.broadcast_to(updates, shape), indices, "add" if add else "")
+
+
+@indexing(aten.index_put.default)
+def _index_put(
+    at: Site, base: SSAValue, indices: Indices, x: SSAValue, accumulate: bool = False
+) -> SSAValue:
+    mask = indices[0] if len(indices) == 1 else None
+    if mask is None or array_of(mask).dtype is not BOOL or array_of(x).rank:
+        return _put(at, base, x, _advanced(at, base, indices), accumulate)
+    mask = at.b.broadcast(mask, at.out.shape, range(array_of(mask).rank))
+    x = at.b.cast(x, at.out.dtype)
+    return at.b.map("where", mask, at.b.map("add", base, x) if accumulate else x, base)
+
+
+@indexing(aten.scatter.src, aten.scatter.value)
+def _scatter(
+    at: Site, base: SSAValue, dim: int, index: SSAValue, x: Operand, add: bool = False
+) -> SSAValue:
+    indices, shape = _along(at, base, dim, index), shape_of(index)
+    if isinstance(x, SSAValue) and array_of(x).rank:
+        x = at.b.slice(x, [0] * len(shape), [1] * len(shape), shape)
+    return _put(at, base, x, indices, add)
+
+
+indexing(aten.scatter_add.default)(functools.partial(_scatter, add=True))
+
+
+def slice_scatter_(base: torch.Tensor, x: torch.Tensor, *where: Any) -> torch.Tensor:
+    """The in-place form, which ATen lacks."""
+    aten.slice.Tensor(base, *where).copy_(x)
+    return base
+
+
+IN_PLACE = {
+    aten.index_put.default: aten.index_put_.default,
+    aten.scatter.src: aten.scatter_.src,
+    aten.scatter.value: aten.scatter_.value,
+    aten.slice_scatter.default: slice_scatter_,
+}
+
+
+def _in_place(update: Callable[..., SSAValue], at: Site, target: SSAValue, *args: Any) -> SSAValue:
+    at.b.write(update(at, target, *args), target)
+    return target
+
+
+indexing(aten.index_put_.default)(functools.partial(_in_place, _index_put))
+indexing(aten.scatter_.src, aten.scatter_.value)(functools.partial(_in_place, _scatter))
+indexing(slice_scatter_)(functools.partial(_in_place, scatter_slice))

@@ -1,0 +1,66 @@
+"""Rules for ops that make a tensor from a shape, or that overwrite all of one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from xdsl.ir import SSAValue
+
+from fuser.dialects.dtypes import F64, I64
+from fuser.dialects.tensor import composite
+from fuser.torch_backend.nodes import aten, prims
+from fuser.torch_backend.rules.site import Kind, Operand, Site, rule
+
+source = functools.partial(rule, Kind.SOURCE)
+
+
+def draw(like: object, seed: torch.Tensor, distribution: str) -> torch.Tensor:
+    """Stands in a graph for random numbers that depend on `seed` alone. Only fuser can run it."""
+    raise NotImplementedError
+
+
+def zeros(shape: Sequence[int], strides: Sequence[int], **options: Any) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, **options).zero_()
+
+
+@source(draw)
+def _draw(at: Site, like: None, seed: SSAValue, distribution: str) -> SSAValue:
+    sample = {"normal": composite.normal, "uniform": composite.uniform}[distribution]
+    return sample(at.b, at.out.shape, at.out.dtype, seed, at.b.constant(0, I64))
+
+
+@source(zeros)
+def _zeros(at: Site, *_: Any, **__: Any) -> SSAValue:
+    return at.convert(0, at.out.dtype)
+
+
+@source(aten.full.default, aten.full_like.default, aten.copy.default)
+def _full(at: Site, like: None, fill: Operand, *_: Any, **__: Any) -> SSAValue:
+    return at.convert(fill, at.out.dtype)
+
+
+@rule(Kind.OTHER, aten.scalar_tensor.default)
+def _scalar(at: Site, number: Operand, **_: Any) -> SSAValue:
+    return at.convert(number, at.out.dtype)
+
+
+@rule(Kind.OTHER, aten.arange.start_step)
+def _arange(at: Site, start: Operand, end: Operand, step: Operand = 1, **_: Any) -> SSAValue:
+    whole = all(isinstance(x, int) for x in (start, step)) or at.out.dtype.kind != "f"
+    dtype = I64 if whole else F64
+    steps = at.b.map("mul", at.b.cast(at.b.iota(at.out.shape), dtype), at.convert(step, dtype))
+    return at.b.map("add", steps, at.convert(start, dtype))
+
+
+@rule(Kind.OTHER, prims.iota.default)
+def _iota(at: Site, length: Operand, *, start: Operand, step: Operand, **_: Any) -> SSAValue:
+    return _arange(at, start, length, step)
+
+
+@rule(Kind.POINTWISE, aten.copy_.default)
+def _write(at: Site, target: SSAValue, x: SSAValue, non_blocking: bool = False) -> SSAValue:
+    at.b.write(at.b.broadcast_to(at.b.cast(x, at.out.dtype), at.out.shape), target)
+    return target
