@@ -12,21 +12,62 @@ import importlib
 
 from xdsl.passes import ModulePass
 
-# fmt: off
-CLEAN_UP: tuple[str, ...] = (
+CLEAN_UP = (
+    "tensor.remove_empty_arrays",
+    "tensor.remove_unit_reductions",
+    "tensor.expand_matmuls",
+    "tensor.expand_scans",
+    "tensor.expand_scatters",
+    "tensor.split_concats",
+    "tensor.merge_views",
+    "tensor.sink_broadcasts",
+    "tensor.fold_constants",
+    "tensor.cse",
+    "tensor.fuse_max_sum_exp",
+    "tensor.fuse_mean_var",
+    "tensor.hoist_reciprocals",
+    "tensor.fuse_multiply_adds",
+    "tensor.cse",
 )
-TO_ITERDOMAIN: tuple[str, ...] = (
+TO_ITERDOMAIN = (
     *CLEAN_UP,
+    "tensor.segment",
+    "tensor.lower_to_iterdomain",
+    "iterdomain.auto_schedule",
+    "iterdomain.split_launches",
+    "iterdomain.inline",
+    "iterdomain.analyze_non_divisible_splits",
+    "iterdomain.insert_predicates",
 )
-TO_KERNEL: tuple[str, ...] = (
-    *TO_ITERDOMAIN,
-)
-DEFAULT: tuple[str, ...] = (
+TO_KERNEL = (*TO_ITERDOMAIN, "iterdomain.lower_to_kernel")
+DEFAULT = (
     *TO_KERNEL,
+    "kernel.serialize_grid_reductions",
+    "kernel.lower_reductions",
+    "kernel.lower_mma",
+    "kernel.lower_tma",
+    "kernel.lower_stmatrix",
+    "kernel.unswitch",
+    "kernel.vectorize",
+    "kernel.lower_async_copies",
+    "kernel.circular_buffer",
+    "kernel.specialize_warps",
+    "kernel.prefetch_tma",
+    "kernel.apply_swizzles",
+    "kernel.allocate_shared",
+    "kernel.insert_syncs",
+    "kernel.hoist_scalars",
 )
-# fmt: on
 
-AUTOMATIC_ONLY: tuple[str, ...] = ()
+AUTOMATIC_ONLY = (
+    "tensor.remove_unit_reductions",
+    "tensor.expand_matmuls",
+    "tensor.merge_views",
+    "tensor.sink_broadcasts",
+    "tensor.fuse_max_sum_exp",
+    "tensor.fuse_mean_var",
+    "iterdomain.auto_schedule",
+)
 """The modules above that change axes or reductions, which a manual schedule must see intact."""
 
 
