@@ -184,6 +184,8 @@ class Builder:
         updates, *indices = (self.broadcast_to(x, shape) for x in (updates, *indices))
         return self.insert(compute.ScatterOp(base, updates, indices, combine)).result
 
-    def write(self, value: SSAValue, argument: SSAValue) -> None:
-        """Makes `value` what the caller finds in `argument` after the call."""
-        self.insert(host.WriteOp(value, argument))
+    def write(
+        self, value: SSAValue, argument: SSAValue, at: Sequence[SSAValue] = (), combine: str = ""
+    ) -> None:
+        """Makes `value` what the caller finds in `argument`, or `at` indices, after the call."""
+        self.insert(host.WriteOp(value, argument, at, combine))

@@ -10,6 +10,9 @@ from xdsl.ir import SSAValue
 from fuser.dialects.dtypes import F32, F64, I32, I64, DType
 from fuser.dialects.index import Expr, product
 from fuser.dialects.tensor.builder import Builder, Shape, shape_of
+from fuser.dialects.tensor.compute import IotaOp
+from fuser.dialects.tensor.views import ViewOp
+from fuser.dialects.types import dtype_of
 
 
 def flat_index(b: Builder, shape: Shape) -> SSAValue:
@@ -55,7 +58,12 @@ def _random_bits(
 
 def wrap_index(b: Builder, index: SSAValue, extent: Expr) -> SSAValue:
     """`index` as an i64, with negative values counting from the end."""
-    index = b.cast(index, I64)
+    source = index.owner
+    while isinstance(source, ViewOp):
+        source = source.source.owner
+    is_unsigned, index = dtype_of(index).kind != "i", b.cast(index, I64)
+    if is_unsigned or isinstance(source, IotaOp):
+        return index
     return b.map("where", b.map("lt", index, 0), b.map("add", index, b.size(extent)), index)
 
 

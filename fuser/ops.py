@@ -1,0 +1,158 @@
+"""What NumPy lacks, or cannot hand over to a trace. All of it works on NumPy arrays too."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import numpy as np
+
+from fuser.dialects.dtypes import I64
+from fuser.dialects.tensor import composite
+from fuser.dialects.tensor.interpreter import interpret
+from fuser.tracing import creation, indexing, trace
+from fuser.tracing.elementwise import apply
+from fuser.tracing.promotion import as_operand, as_tracer, as_value, dtype_from, loop_dtypes
+from fuser.tracing.session import ACTIVE, builder, conform
+from fuser.tracing.size import as_shape
+from fuser.tracing.stand_in import call, implements
+from fuser.tracing.tracer import Tracer
+
+__all__ = [
+    "arange", "erf", "erfc", "erfinv", "full", "lgamma", "normal", "rsqrt", "sigmoid", "tag",
+    "take", "take_along_axis", "uniform", "zeros",
+]  # fmt: skip
+
+_Parameters = ParamSpec("_Parameters")
+
+
+def _op(build: Callable[_Parameters, Any]) -> Callable[_Parameters, Any]:
+    """Outside a trace, the op is traced alone and interpreted: both ways have one definition."""
+    implements(build)(build)
+
+    @functools.wraps(build)
+    def op(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Any:
+        def traced_call() -> Any:
+            return call(build, f"fuser.ops.{build.__name__}", args, kwargs)
+
+        if ACTIVE.get() is not None:
+            return traced_call()
+        traced = trace(traced_call)
+        return traced.rebuild(interpret(traced.module, traced.constants), ())
+
+    return op
+
+
+def _of_floats(op: str, x: Any) -> Tracer:
+    operand = as_operand(x)
+    return Tracer(apply(op, as_value(operand, loop_dtypes(np.exp, [operand], None)[0])))
+
+
+@_op
+def erf(x: Any) -> Any:
+    """The error function."""
+    return _of_floats("erf", x)
+
+
+@_op
+def erfc(x: Any) -> Any:
+    """`1 - erf(x)`, accurate for large x."""
+    return _of_floats("erfc", x)
+
+
+@_op
+def erfinv(x: Any) -> Any:
+    """The inverse of `erf`."""
+    return _of_floats("erfinv", x)
+
+
+@_op
+def lgamma(x: Any) -> Any:
+    """The logarithm of the gamma function's magnitude."""
+    return _of_floats("lgamma", x)
+
+
+@_op
+def rsqrt(x: Any) -> Any:
+    """`1 / sqrt(x)`."""
+    return _of_floats("rsqrt", x)
+
+
+@_op
+def sigmoid(x: Any) -> Any:
+    """`1 / (1 + exp(-x))`."""
+    return _of_floats("sigmoid", x)
+
+
+def _random(draw: Callable[..., Any], shape: Any, seed: Any, offset: Any, dtype: Any) -> Tracer:
+    b, result = builder(), dtype_from(dtype)
+    if result.kind != "f":
+        raise TypeError(f"it makes floats, not {result.numpy}")
+    state = []
+    for x in (seed, offset):
+        word = as_tracer(I64.round(x) if isinstance(x, int) else x)
+        if word.place.dtype.kind not in "iu":
+            raise TypeError(f"a seed and an offset are integers, not {word.dtype}")
+        state.append(b.reshape(conform(as_value(word, I64), as_shape([1] * word.ndim)), []))
+    return Tracer(draw(b, creation.checked_shape(shape), result, *state))
+
+
+@_op
+def uniform(shape: Any, seed: Any, offset: Any = 0, dtype: Any = np.float32) -> Any:
+    """Random floats in [0, 1), which depend only on `seed`, `offset` and their row-major index.
+
+    Each pair of `seed` and `offset` gives an independent array. Either may be an integer array of
+    one element, so that a new value needs no new compilation.
+    """
+    return _random(composite.uniform, shape, seed, offset, dtype)
+
+
+@_op
+def normal(shape: Any, seed: Any, offset: Any = 0, dtype: Any = np.float32) -> Any:
+    """Standard normal floats; see `uniform`, whose bits they share."""
+    return _random(composite.normal, shape, seed, offset, dtype)
+
+
+@_op
+def take(table: Any, indices: Any, axis: int | None = None) -> Any:
+    """`np.take`, also from a closed-over `table`. An index out of range gives 0."""
+    return indexing.take(table, as_tracer(indices), axis)
+
+
+@_op
+def take_along_axis(table: Any, indices: Any, axis: int | None = -1) -> Any:
+    """`np.take_along_axis`, also from a closed-over `table`. An index out of range gives 0."""
+    return indexing.take_along_axis(table, as_tracer(indices), axis)
+
+
+@_op
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
+    """`np.arange`, which needs no new compilation when a size changes."""
+    return creation.arange(start, stop, step, dtype)
+
+
+@_op
+def full(shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+    """`np.full`, to which traced values can be assigned."""
+    return creation.full(shape, fill_value, dtype)
+
+
+def zeros(shape: Any, dtype: Any = np.float64) -> Any:
+    """`np.zeros`, to which traced values can be assigned."""
+    return full(shape, 0, dtype)
+
+
+def tag(value: Any, name: str) -> Any:
+    """`value` itself. A manual schedule finds it as the stage `name`."""
+    return value if ACTIVE.get() is None else call(tag, "fuser.tag", (value, name), {})
+
+
+@implements(tag)
+def _tag(value: Any, name: str) -> Tracer:
+    if not isinstance(name, str):
+        raise TypeError(f"a name is a string, not {name!r}")
+    x = as_tracer(value)
+    tagged = Tracer(x.place.tag(name))
+    tagged.is_scalar, tagged.weak = x.is_scalar, x.weak
+    return tagged

@@ -1,0 +1,81 @@
+"""New arrays. NumPy hands these calls over when they name a traced array, or have `like=` one."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from fuser.dialects.dtypes import F64, I64
+from fuser.dialects.index import ceildiv, maximum
+from fuser.tracing.elementwise import fit
+from fuser.tracing.promotion import as_tracer, dtype_from
+from fuser.tracing.session import builder, is_less
+from fuser.tracing.size import Size, as_expr, as_shape
+from fuser.tracing.stand_in import IMPLEMENTATIONS, implements
+from fuser.tracing.storage import Storage
+from fuser.tracing.tracer import Tracer
+
+
+def checked_shape(shape: Any) -> tuple[Any, ...]:
+    extents = as_shape(shape)
+    if any(is_less(extent, 0) for extent in extents):
+        raise ValueError("an extent cannot be negative")
+    return tuple(maximum(extent, 0) for extent in extents)
+
+
+@implements(np.full)
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tracer:
+    if order != "C":
+        raise ValueError("the order must be 'C'")
+    target = as_tracer(fill_value).place.dtype if dtype is None else dtype_from(dtype)
+    return Tracer(Storage(fit(fill_value, target, checked_shape(shape))))
+
+
+@implements(np.full_like)
+def _full_like(a: Tracer, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tracer:
+    return full(
+        a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype
+    )
+
+
+def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C") -> Tracer:
+    return full(shape, value, F64.numpy if dtype is None else dtype, order)
+
+
+def _filled_like(value: int, a: Tracer, dtype: Any = None, *, shape: Any = None) -> Tracer:
+    return _full_like(a, value, dtype, shape=shape)
+
+
+@implements(np.arange)
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
+    start, stop = (0, start) if stop is None else (start, stop)
+    if not all(isinstance(x, int | np.integer | Size) for x in (start, stop, step)):
+        return as_tracer(np.arange(float(start), float(stop), float(step), dtype))
+    by, span = int(step), as_expr(stop) - as_expr(start)
+    if by == 0:
+        raise ValueError("the step cannot be zero")
+    values: Any = Tracer(builder().iota([maximum(ceildiv(span if by > 0 else -span, abs(by)), 0)]))
+    values = values if by == 1 else values * by
+    values = values if as_expr(start) == 0 else values + start
+    return values.astype(I64.numpy if dtype is None else dtype)
+
+
+@implements(np.asarray, np.asanyarray)
+def _asarray(a: Any, dtype: Any = None) -> Any:
+    x = as_tracer(a)
+    return x if dtype is None else x.astype(dtype, copy=False)
+
+
+IMPLEMENTATIONS.update(
+    {
+        np.array: lambda a, dtype=None: _asarray(a, dtype).copy(),
+        np.zeros: functools.partial(_filled, 0),
+        np.empty: functools.partial(_filled, 0),
+        np.ones: functools.partial(_filled, 1),
+        np.zeros_like: functools.partial(_filled_like, 0),
+        np.empty_like: functools.partial(_filled_like, 0),
+        np.ones_like: functools.partial(_filled_like, 1),
+    }
+)

@@ -1,0 +1,283 @@
+"""Basic and advanced indexing, for reading and for assignment.
+
+An index that is known while tracing must be in range. One that is data may be out of range, and
+then reads 0 or writes nothing.
+"""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+from xdsl.ir import SSAValue
+
+from fuser.dialects.dtypes import BOOL, I32, I64
+from fuser.dialects.index import ONE, ZERO, Expr, ceildiv, estimate, maximum, product
+from fuser.dialects.tensor.builder import shape_of
+from fuser.dialects.tensor.composite import keep_last, wrap_index
+from fuser.tracing.elementwise import apply, fit
+from fuser.tracing.promotion import as_operand, as_tracer, as_value, check_cast, is_array
+from fuser.tracing.session import (
+    Shape,
+    broadcast,
+    broadcast_shapes,
+    builder,
+    conform,
+    is_equal,
+    is_less,
+)
+from fuser.tracing.shapes import along
+from fuser.tracing.size import Size, as_expr
+from fuser.tracing.stand_in import StandIn, implements
+from fuser.tracing.storage import Place, Storage, unknown_strides
+from fuser.tracing.tracer import Tracer
+from fuser.tracing.tree import leaves
+
+
+@dataclass
+class _Selection:
+    """The view that the basic parts of a key give, and the index arrays for some of its axes.
+
+    The arrays broadcast to `inner`, whose axes stand at position `at` of the result.
+    """
+
+    view: Place
+    arrays: dict[int, SSAValue]
+    inner: Shape
+    at: int
+    may_repeat: bool
+
+    @property
+    def shape(self) -> Shape:
+        rest = [n for axis, n in enumerate(self.view.shape) if axis not in self.arrays]
+        return (*rest[: self.at], *self.inner, *rest[self.at :])
+
+    def indices(self) -> list[SSAValue]:
+        """For each axis of the view, the index of each element of the result."""
+        b, shape = builder(), self.shape
+        inner = range(self.at, self.at + len(self.inner))
+        others = (axis for axis in range(len(shape)) if axis not in inner)
+        return [
+            b.broadcast(self.arrays[axis], shape, inner)
+            if axis in self.arrays
+            else b.iota(shape, next(others))
+            for axis in range(len(self.view.shape))
+        ]
+
+
+def _parse_item(item: Any) -> list[Any]:
+    """None, an ellipsis, a slice, an index expression, or an array of integers for each axis."""
+    if item is None or item is Ellipsis or isinstance(item, slice):
+        return [item]
+    if isinstance(item, int | np.integer | Size) and not isinstance(item, bool):
+        return [as_expr(item)]
+    if any(
+        isinstance(x, StandIn) or (is_array(x) and type(x) is not np.ndarray) for x in leaves(item)
+    ):
+        array: Any = as_tracer(item)
+        if array.dtype == bool:
+            raise TypeError(
+                "a mask would make the shape depend on the data; use np.where(mask, a, b), or the "
+                "`where=` of a reduction"
+            )
+    else:
+        array = np.asarray(item, None if np.size(item) or is_array(item) else np.int64)
+        if array.dtype == bool and array.ndim:
+            return [_Positions(p, n) for p, n in zip(array.nonzero(), array.shape, strict=True)]
+    if array.dtype.kind not in "iu":
+        raise IndexError(
+            f"an index is an integer, a slice or an array of integers, not {array.dtype}"
+        )
+    return [array if isinstance(array, Tracer) else _Positions(array, None)]
+
+
+@dataclass(eq=False)
+class _Positions:
+    """An index array that is known while tracing. One made from a mask knows its axis's extent."""
+
+    array: Any
+    extent: int | None
+
+
+def _check_range(index: Expr | int, extent: Expr) -> None:
+    if not is_less(index, extent) or is_less(index, -extent):
+        raise IndexError(f"{estimate(ZERO + index)} is outside an axis of {estimate(extent)}")
+
+
+def _index_array(item: _Positions | Tracer, extent: Expr) -> SSAValue:
+    if isinstance(item, Tracer):
+        return wrap_index(builder(), item.value, extent)
+    if item.extent is not None and not is_equal(extent, item.extent):
+        raise IndexError(f"a mask of {item.extent} does not fit an axis of {estimate(extent)}")
+    if not item.array.size:
+        return as_value(item.array, I64)
+    for end in (item.array.min(), item.array.max()):
+        _check_range(int(end), extent)
+    value = as_value(item.array, I64)
+    return wrap_index(builder(), value, extent) if item.array.min() < 0 else value
+
+
+def _resolve(item: slice, extent: Expr) -> tuple[Expr, int, Expr]:
+    """The start, step and count of a slice."""
+    step = 1 if item.step is None else operator.index(item.step)
+    if step == 0:
+        raise ValueError("a slice's step cannot be zero")
+    low, high = (ZERO, extent) if step > 0 else (-ONE, extent - 1)
+
+    def clamp(bound: Any, default: Expr) -> Expr:
+        if bound is None:
+            return default
+        at = as_expr(bound)
+        if is_less(at, 0):
+            return low if is_less(at + extent, low) else at + extent
+        return high if is_less(high, at) else at
+
+    first, last = (low, high) if step > 0 else (high, low)
+    start, stop = clamp(item.start, first), clamp(item.stop, last)
+    count = ceildiv(stop - start if step > 0 else start - stop, abs(step))
+    if is_less(count, 1):
+        return ZERO, 1, ZERO
+    return start, step, maximum(count, 0) if count.lo < 0 else count
+
+
+def _select(x: Tracer, key: Any) -> _Selection:
+    items = [p for item in (key if isinstance(key, tuple) else [key]) for p in _parse_item(item)]
+    ellipses = sum(item is Ellipsis for item in items)
+    spare = x.ndim - sum(item is not None and item is not Ellipsis for item in items)
+    if ellipses > 1 or spare < 0:
+        raise IndexError(f"too many indices, or ellipses, for an array of rank {x.ndim}")
+    advanced = [i for i, item in enumerate(items) if isinstance(item, Expr | _Positions | Tracer)]
+    extents = iter(x.place.shape)
+    slices: list[tuple[Expr, int, Expr]] = []
+    shape: list[Expr] = []
+    arrays: dict[int, SSAValue] = {}
+    at = 0
+    for position, item in enumerate(items if ellipses else [*items, Ellipsis]):
+        if advanced and position == advanced[0] == advanced[-1] - len(advanced) + 1:
+            at = len(shape)
+        if item is None:
+            shape.append(ONE)
+        elif isinstance(item, Expr):
+            _check_range(item, extent := next(extents))
+            slices.append((item + extent if is_less(item, 0) else item, 1, ONE))
+        elif isinstance(item, _Positions | Tracer):
+            arrays[len(shape)] = _index_array(item, extent := next(extents))
+            slices.append((ZERO, 1, extent))
+            shape.append(extent)
+        else:
+            for part in [slice(None)] * spare if item is Ellipsis else [item]:
+                slices.append(_resolve(part, next(extents)))
+                shape.append(slices[-1][2])
+    starts, steps, counts = ([part[i] for part in slices] for i in range(3))
+    view = x.place.slice(starts, steps, counts).reshape(tuple(shape))
+    inner = broadcast_shapes(*map(shape_of, arrays.values()))
+    arrays = {axis: broadcast(index, inner) for axis, index in arrays.items()}
+    is_mask = all(i.extent is not None for i in items if isinstance(i, _Positions))
+    may_repeat = any(isinstance(item, Tracer) for item in items) or not is_mask
+    return _Selection(view, arrays, inner, at, may_repeat and product(inner) != 1)
+
+
+@implements(operator.getitem)
+def _getitem(x: Tracer, key: Any) -> Tracer:
+    found = _select(x, key)
+    if found.arrays:
+        value = builder().gather(found.view.get(), found.indices())
+        is_plain = not found.shape or found.at == 0
+        return Tracer(value if is_plain else Storage(value, unknown_strides(found.shape)))
+    has_ellipsis = any(item is Ellipsis for item in (key if isinstance(key, tuple) else [key]))
+    is_view = not x.is_scalar and (found.shape or has_ellipsis)
+    return Tracer(found.view if is_view else found.view.get())
+
+
+@implements(operator.setitem)
+def _setitem(x: Tracer, key: Any, source: Any) -> None:
+    items = key if isinstance(key, tuple) else (key,)
+    masks = [i for i, item in enumerate(items) if isinstance(item, Tracer) and item.dtype == bool]
+    if len(masks) == 1 and all(
+        isinstance(item, slice) or item is Ellipsis
+        for item in items[: masks[0]] + items[masks[0] + 1 :]
+    ):
+        return _assign_where(x, items, masks[0], source)
+    found = _select(x, key)
+    b, target = builder(), Tracer(found.view)
+    target.is_scalar = x.is_scalar
+    value = fit(source, x.place.dtype, found.shape)
+    if not found.arrays:
+        return target.assign(value)
+    if found.may_repeat:
+        extents = [found.view.shape[axis] for axis in found.arrays]
+        last = keep_last(b, list(found.arrays.values()), extents)
+        found.arrays = dict(zip(found.arrays, last, strict=True))
+    return target.assign(b.scatter(target.value, value, found.indices()))
+
+
+def _assign_where(x: Tracer, items: tuple[Any, ...], position: int, source: Any) -> None:
+    """`x[..., mask, ...] = source`, where `source` is the same for all that the mask picks."""
+    mask, before, after = items[position], items[:position], items[position + 1 :]
+    view = _getitem(x, (*before, *[slice(None)] * mask.ndim, *after))
+    shape = view.place.shape
+    start = view.ndim - mask.ndim - len(after) if Ellipsis in before else position
+    head, tail = shape[:start], shape[start + mask.ndim :]
+    value = as_value(source, x.place.dtype)
+    if len(shape_of(value)) > len(tail) and shape_of(value)[-len(tail) - 1] != 1:
+        raise TypeError("how many elements a mask picks depends on the data; use np.where")
+    b = builder()
+    value = b.reshape(
+        fit(Tracer(value), x.place.dtype, (*head, ONE, *tail)), (*head, *[ONE] * mask.ndim, *tail)
+    )
+    picked = conform(as_value(mask, BOOL), shape[start : start + mask.ndim])
+    picked = b.broadcast(picked, shape, range(start, start + mask.ndim))
+    view.assign(apply("where", picked, value, view.value))
+
+
+@implements("at")
+def _at(ufunc: np.ufunc, a: Any, key: Any, source: Any) -> None:
+    combine = {np.add: "add", np.maximum: "max"}.get(ufunc)
+    if not isinstance(a, Tracer) or combine is None or a.place.dtype not in (I32, I64):
+        raise TypeError(
+            "only np.add.at and np.maximum.at on a traced int32 or int64 array can be traced; "
+            "for floats, compare the indices with an arange and sum"
+        )
+    check_cast(as_operand(source), a.place.dtype, "same_kind")
+    found = _select(a, key)
+    target, value = Tracer(found.view), fit(source, a.place.dtype, found.shape)
+    if found.arrays:
+        target.assign(builder().scatter(target.value, value, found.indices(), combine))
+    else:
+        target.assign(apply(combine, target.value, value))
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Any:
+    x = as_tracer(a).ravel() if axis is None else as_tracer(a)
+    if mode != "raise":
+        n: Any = x.shape[axis or 0]
+        wide = as_tracer(indices).astype(np.int64)
+        indices = {"clip": lambda: np.clip(wide, 0, n - 1), "wrap": lambda: wide % n}[mode]()
+    return Tracer(along(x, axis or 0, indices).value)
+
+
+def _key_along(x: Tracer, indices: Any, axis: int) -> tuple[Any, ...]:
+    if as_tracer(indices).ndim != x.ndim:
+        raise ValueError("the indices and the array must have the same rank")
+    at, b = normalize_axis_index(axis, x.ndim), builder()
+    return tuple(
+        indices if i == at else Tracer(b.iota([n if j == i else 1 for j in range(x.ndim)], i))
+        for i, n in enumerate(x.place.shape)
+    )
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tracer:
+    x = as_tracer(arr).ravel() if axis is None else as_tracer(arr)
+    return _getitem(x, _key_along(x, indices, axis or 0))
+
+
+@implements(np.put_along_axis)
+def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
+    if not isinstance(arr, Tracer):
+        raise TypeError("it cannot update a constant; make one with np.zeros_like")
+    _setitem(arr, _key_along(arr, indices, axis), values)

@@ -1,0 +1,159 @@
+"""How operands become values: NumPy 2's type promotion, literals and closed-over arrays.
+
+bfloat16 and float8 follow float16's rules, and two different narrow floats meet in float32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xdsl.ir import SSAValue
+
+from fuser.dialects.dtypes import BY_NUMPY, F16, F32, I64, DType
+from fuser.dialects.types import Array, array_of
+from fuser.tracing.session import builder, current
+from fuser.tracing.size import Size
+from fuser.tracing.stand_in import StandIn
+from fuser.tracing.tracer import Tracer
+from fuser.tracing.tree import leaves
+
+
+def dtype_from(spelling: Any) -> DType:
+    dtype = np.dtype(spelling)
+    if dtype not in BY_NUMPY:
+        raise TypeError(f"the dtype {dtype} is not supported")
+    return BY_NUMPY[dtype]
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, Tracer | np.ndarray) or hasattr(x, "__dlpack__")
+
+
+def is_number(x: Any) -> bool:
+    return type(x) in (bool, int, float)
+
+
+def as_operand(x: Any) -> Any:
+    """A Python number, or else a tracer."""
+    return x if is_number(x) else as_tracer(x)
+
+
+def as_tracer(x: Any) -> Tracer:
+    if isinstance(x, Tracer):
+        return x
+    if isinstance(x, Size):
+        size = Tracer(builder().size(x.expr))
+        size.weak = True
+        return size
+    if isinstance(x, tuple | list) and any(isinstance(leaf, StandIn) for leaf in leaves(x)):
+        parts: list[Any] = [as_tracer(part) for part in x]
+        return as_tracer(np.stack(parts))
+    if is_array(x) and not isinstance(x, np.ndarray):
+        return Tracer(_foreign(x))
+    return Tracer(_constant(np.asarray(x)))
+
+
+def _foreign(array: Any) -> SSAValue:
+    describe = current().describe
+    if describe is None:
+        raise TypeError(f"a {type(array).__name__} must be passed as an argument")
+    return _extra_argument(id(array), array, describe(array))
+
+
+def _constant(array: NDArray[Any]) -> SSAValue:
+    """Only what cannot be computed from an index takes up memory."""
+    b, dtype = builder(), dtype_from(array.dtype)
+    if not array.size:
+        return b.constant(0, dtype, array.shape)
+    bits = array.view(f"u{dtype.size}")
+    for axis in range(array.ndim):
+        first = (*[slice(None)] * axis, slice(1))
+        bits = bits[first] if (bits == bits[first]).all() else bits
+    core = bits.view(array.dtype).copy()
+    flat = core.ravel()
+    if core.size == 1:
+        return b.constant(flat[0].item(), dtype, array.shape)
+    if dtype.kind != "b" and np.arange(core.size).astype(core.dtype).tobytes() == core.tobytes():
+        value = b.reshape(b.cast(b.iota([core.size]), dtype), core.shape)
+    else:
+        type = Array.of(core.shape, dtype)
+        value = _extra_argument((type, core.tobytes()), core, type)
+    return b.broadcast_to(value, array.shape)
+
+
+def _extra_argument(key: object, array: Any, type: Array) -> SSAValue:
+    session = current()
+    if key not in session.constant_values:
+        session.constants.append(array)
+        session.constant_values[key] = session.builder.argument(type, "constant")
+    return session.constant_values[key]
+
+
+def as_value(x: Any, dtype: DType) -> SSAValue:
+    """`x` converted to `dtype`. A Python int that it cannot hold is refused, as in NumPy."""
+    if not is_number(x):
+        return builder().cast(as_tracer(x).value, dtype)
+    return builder().constant(np.array(x, dtype.numpy).item() if dtype.kind != "f" else x, dtype)
+
+
+def widen(x: SSAValue) -> SSAValue:
+    return builder().cast(x, F32) if array_of(x).dtype.is_narrow_float else x
+
+
+class Promotion:
+    """The operands' types as NumPy should see them, and the way back from its answers."""
+
+    def __init__(self, operands: Sequence[Any]) -> None:
+        types = [_type_of(x) for x in operands]
+        narrow = {t for t in types if isinstance(t, DType) and t.is_narrow_float}
+        self.narrow = F32 if len(narrow) > 1 else next(iter(narrow), F16)
+        self.types = [self._disguise(t) if isinstance(t, DType) else t for t in types]
+
+    def _disguise(self, dtype: DType) -> np.dtype[Any]:
+        return (F32 if self.narrow is F32 else F16).numpy if dtype.is_narrow_float else dtype.numpy
+
+    def reveal(self, dtype: np.dtype[Any]) -> DType:
+        return self.narrow if dtype == np.float16 else dtype_from(dtype)
+
+
+def _type_of(x: Any) -> DType | type:
+    """A dtype, or `int` or `float` for a weak number."""
+    if isinstance(x, DType):
+        return x
+    dtype = dtype_from(type(x)) if is_number(x) else x.place.dtype
+    if (is_number(x) or x.weak) and dtype.kind != "b":
+        return int if dtype is I64 else float
+    return dtype
+
+
+def common_dtype(*operands: Any) -> DType:
+    """`np.result_type` of operands and `DType`s."""
+    promotion = Promotion(operands)
+    samples = [t() if isinstance(t, type) else t for t in promotion.types]
+    return promotion.reveal(np.result_type(*samples))
+
+
+def loop_dtypes(ufunc: np.ufunc, operands: Sequence[Any], result: DType | None) -> list[DType]:
+    """The dtypes of the inputs, and then of the outputs, of the loop that NumPy would run."""
+    promotion = Promotion(operands)
+    types: list[Any] = promotion.types
+    if all(isinstance(t, type) for t in types):
+        types = [np.dtype(t) for t in types]
+    outputs: list[Any] = [None] * ufunc.nout
+    if result is None:
+        return [promotion.reveal(t) for t in ufunc.resolve_dtypes((*types, *outputs))]
+    wanted = Promotion([result])
+    signature = (*[None] * ufunc.nin, *wanted.types * ufunc.nout)
+    loop = ufunc.resolve_dtypes((*types, *outputs), signature=signature, casting="unsafe")
+    return [wanted.reveal(t) for t in loop]
+
+
+def check_cast(source: Any, target: DType, casting: Any) -> None:
+    """Refuses what NumPy's rule `casting` forbids."""
+    natural = source.place.dtype if isinstance(source, Tracer) and not source.weak else None
+    dtype = natural or common_dtype(source, target)
+    if not np.can_cast(*(Promotion([d]).types[0] for d in (dtype, target)), casting):
+        raise TypeError(f"cannot cast {dtype.numpy} to {target.numpy} by the rule '{casting}'")

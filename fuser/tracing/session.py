@@ -1,0 +1,158 @@
+"""The state of one trace: the builder, the facts that it relied on, and the constants it met."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from fuser.dialects.errors import IRError, TraceError
+from fuser.dialects.index import ONE, Const, Expr, equal, estimate, less
+from fuser.dialects.op import location
+from fuser.dialects.tensor.builder import Builder, shape_of
+from fuser.dialects.types import Array
+
+Describe = Callable[[Any], Array]
+Shape = tuple[Expr, ...]
+
+ACTIVE: ContextVar[Session | None] = ContextVar("session", default=None)
+
+
+class Session:
+    """While it is entered, operations on tracers append to its builder."""
+
+    def __init__(self, describe: Describe | None) -> None:
+        self.builder = Builder()
+        self.describe = describe
+        self.conditions: dict[Expr, None] = {}
+        self.constants: list[Any] = []
+        self.constant_values: dict[object, SSAValue] = {}
+        self.makes_row_major = True
+        self._is_in_operation = False
+
+    def __enter__(self) -> Session:
+        self._token = ACTIVE.set(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        ACTIVE.reset(self._token)
+
+    @contextlib.contextmanager
+    def operation(self, name: str = "", makes_row_major: bool = True) -> Iterator[None]:
+        """Gives the user's line to the ops built, and the errors raised, by one call of theirs.
+
+        `makes_row_major` says whether NumPy would surely lay new arrays out in row-major order.
+        """
+        if self._is_in_operation:
+            yield
+            return
+        self.builder.location = location(*_user_line())
+        self._is_in_operation, self.makes_row_major = True, makes_row_major
+        try:
+            yield
+        except (IRError, TypeError, ValueError, IndexError, OverflowError) as error:
+            cause = error.message if isinstance(error, IRError) else str(error)
+            raise refusal(f"{name}: {cause}" if name else cause) from None
+        finally:
+            self._is_in_operation = False
+
+
+def _user_line() -> tuple[str, int]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("fuser", "numpy", "contextlib"):
+            return frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return "<unknown>", 1
+
+
+def where() -> str:
+    return "{}:{}".format(*_user_line())
+
+
+def refusal(message: str) -> TraceError:
+    return TraceError(message, where())
+
+
+def current() -> Session:
+    session = ACTIVE.get()
+    if session is None:
+        raise refusal("a traced array was kept after its function returned; return it instead")
+    return session
+
+
+def builder() -> Builder:
+    return current().builder
+
+
+def is_less(a: Expr | int, b: Expr | int) -> bool:
+    """Whether `a < b` in this call. The program then holds only where the answer is the same."""
+    holds = bool(estimate(less(a, b)))
+    _rely_on(less(a, b) if holds else less(b, a + 1))
+    return holds
+
+
+def is_equal(a: Expr, b: Expr | int) -> bool:
+    """As `is_less`, for `a == b`."""
+    if estimate(equal(a, b)):
+        _rely_on(equal(a, b))
+        return True
+    if not isinstance(equal(a, b), Const):
+        _rely_on(less(a, b) if estimate(a - b) < 0 else less(b, a))
+    return False
+
+
+def pin(size: Expr) -> int:
+    """The value of `size` in this call, which the program then requires."""
+    _rely_on(equal(size, estimate(size)))
+    return estimate(size)
+
+
+def _rely_on(condition: Expr) -> None:
+    if not isinstance(condition, Const):
+        current().conditions[condition] = None
+
+
+def spell(shape: Sequence[Expr]) -> str:
+    return str(tuple(map(estimate, shape)))
+
+
+def conform(value: SSAValue, shape: Sequence[Expr]) -> SSAValue:
+    """`value` under another spelling of its shape, which must be equal in this call."""
+    old = shape_of(value)
+    if old == tuple(shape):
+        return value
+    if len(old) != len(shape) or not all(map(is_equal, old, shape)):
+        raise ValueError(f"the shapes {spell(old)} and {spell(shape)} do not match")
+    return builder().slice(value, [0] * len(old), [1] * len(old), shape)
+
+
+def broadcast_shapes(*shapes: Sequence[Expr]) -> Shape:
+    """The common shape in this call. `broadcast` records what it takes for a value to have it."""
+    common = []
+    for axis in range(-max(map(len, shapes), default=0), 0):
+        extents = {shape[axis] for shape in shapes if len(shape) >= -axis} - {ONE}
+        if len(extents) > 1 and len({estimate(n) for n in extents} - {1}) > 1:
+            raise ValueError(f"shapes {' and '.join(map(spell, shapes))} do not broadcast")
+        common.append(
+            min(extents, key=lambda n: (estimate(n) == 1, bool(n.vars), n.text), default=ONE)
+        )
+    return tuple(common)
+
+
+def broadcast(value: SSAValue, shape: Sequence[Expr]) -> SSAValue:
+    old = shape_of(value)
+    if old == tuple(shape):
+        return value
+    tail = shape[len(shape) - len(old) :]
+    if len(old) > len(shape) or any(
+        estimate(n) not in (1, estimate(wanted)) for n, wanted in zip(old, tail, strict=True)
+    ):
+        raise ValueError(f"shape {spell(old)} does not broadcast to {spell(shape)}")
+    kept = [n if n is m else ONE if estimate(n) == 1 else m for n, m in zip(old, tail, strict=True)]
+    return builder().broadcast_to(conform(value, kept), shape)

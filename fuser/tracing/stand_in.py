@@ -1,0 +1,139 @@
+"""What all stand-ins share: NumPy hands them every call, and they look up its implementation."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuser.tracing.session import current, refusal
+from fuser.tracing.tree import leaves
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+IMPLEMENTATIONS: dict[object, Callable[..., Any]] = {}
+"""By NumPy function. The methods of ufuncs are under their names, and take the ufunc first."""
+
+_NO_VALUE = (
+    "{} needs an array's values, which are unknown while its function is traced. Choose with "
+    "np.where instead of a branch or a mask, convert with x.astype or x.copy(), and make an array "
+    "to assign to with np.zeros_like or fuser.ops.zeros"
+)
+
+
+def implements(*keys: object) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        IMPLEMENTATIONS.update(dict.fromkeys(keys, function))
+        return function
+
+    return register
+
+
+def call(key: object, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if key not in IMPLEMENTATIONS:
+        raise refusal(f"{name} cannot be traced; compute it outside, and pass the result in")
+    row_major = all(x.is_row_major() for x in leaves(args) if isinstance(x, StandIn))
+    with current().operation(name, row_major):
+        return IMPLEMENTATIONS[key](*args, **kwargs)
+
+
+class StandIn:
+    """An array or a number whose value is known only when the program runs.
+
+    One that depends on sizes alone has a `pin`, which gives its value in this call and records that
+    the program requires it. A `weak` one is a Python number.
+    """
+
+    pin: Callable[[], Any] | None = None
+    weak = False
+
+    def is_row_major(self) -> bool:
+        return True
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
+        result = call(method, name, (ufunc, *args), kwargs)
+        if isinstance(result, StandIn) and not kwargs:
+            result.pin = _pin_of(getattr(ufunc, method), args)
+        return result
+
+    def __array_function__(
+        self, function: Any, types: object, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        name = f"{function.__module__}.{function.__name__}".replace("numpy", "np")
+        if kwargs.get("out") is None:
+            return call(function, name, args, {k: v for k, v in kwargs.items() if k != "out"})
+        result = self.__array_function__(function, types, args, {**kwargs, "out": None})
+        call(np.copyto, name, (kwargs["out"], result), {})
+        return kwargs["out"]
+
+    def known(self, user: str) -> Any:
+        if self.pin is None:
+            raise refusal(_NO_VALUE.format(user))
+        return self.pin()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.known("making a NumPy array, or assigning to one,"), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.known("a branch or bool()"))
+
+    def __int__(self) -> int:
+        return int(self.known("int()"))
+
+    def __index__(self) -> int:
+        return operator.index(self.known("a size, a slice bound or a Python index"))
+
+    def __float__(self) -> float:
+        return float(self.known("float()"))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.known("round()"), digits)
+
+    def operate(self, python: Callable[..., Any], ufunc: np.ufunc, *operands: Any) -> Any:
+        """What a Python operator gives. Between Python numbers, that is one too."""
+        result = ufunc(*operands)
+        if all(type(x) in (bool, int, float) or getattr(x, "weak", False) for x in operands):
+            result.weak, result.pin = True, _pin_of(python, operands)
+        return result
+
+    def update(self, python: Callable[..., Any], ufunc: np.ufunc, other: Any) -> Any:
+        """What an augmented assignment gives."""
+        return self.operate(python, ufunc, self, other)
+
+    def __divmod__(self: Any, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self: Any, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+
+def _pin_of(function: Callable[..., Any], operands: Sequence[Any]) -> Callable[[], Any] | None:
+    if not all(x.pin if isinstance(x, StandIn) else np.isscalar(x) for x in operands):
+        return None
+    return lambda: function(*(x.known("") if isinstance(x, StandIn) else x for x in operands))
+
+
+def _define_operator(name: str, ufunc: np.ufunc, has_variants: bool) -> None:
+    python = getattr(operator, f"__{name}__")
+    setattr(StandIn, f"__{name}__", lambda self, *rest: self.operate(python, ufunc, self, *rest))
+    if has_variants:
+        setattr(StandIn, f"__r{name}__", lambda self, x: self.operate(python, ufunc, x, self))
+        setattr(StandIn, f"__i{name}__", lambda self, x: self.update(python, ufunc, x))
+
+
+_ARITHMETIC: dict[str, np.ufunc] = {
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide, "mod": np.mod,
+    "floordiv": np.floor_divide, "pow": np.power, "matmul": np.matmul, "and": np.bitwise_and,
+    "or": np.bitwise_or, "xor": np.bitwise_xor, "lshift": np.left_shift, "rshift": np.right_shift,
+}  # fmt: skip
+_OTHERS: dict[str, np.ufunc] = {
+    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater,
+    "ge": np.greater_equal, "neg": np.negative, "pos": np.positive, "abs": np.absolute,
+    "invert": np.invert,
+}  # fmt: skip
+for _name, _ufunc in (_ARITHMETIC | _OTHERS).items():
+    _define_operator(_name, _ufunc, _name in _ARITHMETIC)

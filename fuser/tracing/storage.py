@@ -1,0 +1,261 @@
+"""NumPy's mutable arrays and their views, on top of values that never change.
+
+A storage holds the current value of an array. A view says how to read its own value out of its
+parent's, and how to make the parent's new value when it is assigned to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from xdsl.ir import SSAValue
+
+from fuser.dialects.dtypes import BOOL
+from fuser.dialects.index import FALSE, ONE, TRUE, ZERO, Expr, equal, estimate, product, row_major
+from fuser.dialects.index import symbol as unknown
+from fuser.dialects.tensor.builder import shape_of
+from fuser.dialects.tensor.compute import ScatterOp
+from fuser.dialects.types import array_of
+from fuser.tracing.session import Shape, broadcast, builder, conform, current, refusal
+
+Read = Callable[[SSAValue], SSAValue]
+Merge = Callable[[SSAValue, SSAValue], SSAValue]
+
+_SPARSE = 4
+"""A write to at most one element in this many stores only those, not the whole argument."""
+
+
+class Place:
+    """An array as NumPy sees it. `strides` are NumPy's: they decide whether a reshape copies."""
+
+    storage: Storage
+
+    def __init__(self, value: SSAValue, strides: Sequence[Expr]) -> None:
+        self.shape, self.dtype = shape_of(value), array_of(value).dtype
+        self.strides = tuple(strides)
+        self._value = value
+        self._views: dict[object, View] = {}
+
+    def get(self) -> SSAValue:
+        raise NotImplementedError
+
+    def set(self, value: SSAValue) -> None:
+        raise NotImplementedError
+
+    def select(self, whole: SSAValue) -> SSAValue:
+        """The part of `whole`, which has the storage's shape, that this place covers."""
+        raise NotImplementedError
+
+    @property
+    def is_row_major(self) -> bool:
+        """Whether NumPy, keeping the order of these axes, would make a row-major result."""
+        steps = [abs(estimate(s)) for s, n in zip(self.strides, self.shape, strict=True) if n != 1]
+        steps = [step for step in steps if step]
+        return steps == sorted(steps, reverse=True)
+
+    def _view(self, key: object, strides: Sequence[Expr], read: Read, merge: Merge | None) -> View:
+        if key not in self._views:
+            self._views[key] = View(self, strides, read, merge)
+        return self._views[key]
+
+    def permute(self, order: Sequence[int]) -> Place:
+        back = sorted(range(len(order)), key=order.__getitem__)
+        return self._view(
+            ("permute", *order),
+            [self.strides[axis] for axis in order],
+            lambda x: builder().permute(x, order),
+            lambda _, new: builder().permute(new, back),
+        )
+
+    def slice(self, starts: Sequence[Expr], steps: Sequence[int], shape: Sequence[Expr]) -> Place:
+        if tuple(shape) == self.shape and {*steps} <= {1} and {*starts} <= {ZERO}:
+            return self
+        return self._view(
+            ("slice", *starts, *steps, *shape),
+            [stride * step for stride, step in zip(self.strides, steps, strict=True)],
+            lambda x: builder().slice(x, starts, steps, shape),
+            lambda old, new: _paste(old, new, starts, steps),
+        )
+
+    def broadcast(self, shape: Shape) -> Place:
+        added = len(shape) - len(self.shape)
+        kept = [ZERO if n == 1 else s for s, n in zip(self.strides, self.shape, strict=True)]
+        strides = [*[ZERO] * added, *kept]
+        return self._view(("broadcast", *shape), strides, lambda x: broadcast(x, shape), None)
+
+    def tag(self, label: str) -> Place:
+        """The same array. Its present value has a name, and a later one has none."""
+        present = self.get()
+        named = builder().tag(present, label)
+        return View(self, self.strides, lambda x: named if x is present else x, lambda _, new: new)
+
+    def diagonal(self, extent: Expr) -> Place:
+        """The first `extent` elements of the diagonal of the last two axes."""
+        shape = (*self.shape[:-2], extent)
+
+        def read(x: SSAValue) -> SSAValue:
+            indices = [builder().iota(shape, axis) for axis in range(len(shape))]
+            return builder().gather(x, [*indices, indices[-1]])
+
+        strides = [*self.strides[:-2], self.strides[-2] + self.strides[-1]]
+        return self._view("diagonal", strides, read, None)
+
+    def reshape(self, shape: Shape) -> Place:
+        if shape == self.shape:
+            return self
+        is_view, strides = _reshaped_strides(self.shape, self.strides, shape)
+        if is_view is TRUE:
+            return self._view(
+                ("reshape", *shape),
+                strides,
+                lambda x: _reshape(x, shape),
+                lambda old, new: _reshape(new, shape_of(old)),
+            )
+        copy = Storage(_reshape(self.get(), shape), row_major(shape))
+        if is_view is not FALSE:
+            copy.doubles = self.storage.doubles
+            copy.doubles.append(copy)
+        return copy
+
+
+class Storage(Place):
+    """`doubles` are the storages, this one too, that NumPy may or may not keep in one memory."""
+
+    def __init__(self, value: SSAValue, strides: Sequence[Expr] | None = None) -> None:
+        self.session = current()
+        if strides is None:
+            shape = shape_of(value)
+            strides = row_major(shape) if self.session.makes_row_major else unknown_strides(shape)
+        super().__init__(value, strides)
+        self.storage = self
+        self.initial = value
+        self.doubles = [self]
+        self.written: set[Place] = set()
+
+    def get(self) -> SSAValue:
+        if self.session is not current():
+            raise refusal("this array belongs to another call; pass it as an argument")
+        if any(other.written for other in self.doubles if other is not self):
+            raise refusal(
+                "an array and its reshape are used after one was updated in place, and only the "
+                "layout decides whether NumPy updates both; call .copy() before the reshape"
+            )
+        return self._value
+
+    def set(self, value: SSAValue) -> None:
+        self._value = value
+
+    def select(self, whole: SSAValue) -> SSAValue:
+        return whole
+
+    def write_back(self) -> None:
+        """Stores what has changed in the argument that this storage began as."""
+        b, value, argument = builder(), self.get(), self.initial
+        if value is argument:
+            return
+        place, last = next(iter(self.written)), value.owner
+        if isinstance(last, ScatterOp) and last.base is argument:
+            b.write(last.updates, argument, last.indices, last.combine)
+        elif len(self.written) == 1 and _SPARSE * _count(place) <= _count(self) and self.shape:
+            axes = range(len(self.shape))
+            b.write(place.get(), argument, [place.select(b.iota(self.shape, i)) for i in axes])
+        else:
+            b.write(value, argument)
+
+
+class View(Place):
+    """A view without `merge` is read-only."""
+
+    def __init__(
+        self, parent: Place, strides: Sequence[Expr], read: Read, merge: Merge | None
+    ) -> None:
+        self.parent, self.storage = parent, parent.storage
+        self.read, self.merge = read, merge
+        self._source = parent.get()
+        super().__init__(read(self._source), strides)
+
+    def get(self) -> SSAValue:
+        source = self.parent.get()
+        if source is not self._source:
+            self._source, self._value = source, self.read(source)
+        return self._value
+
+    def set(self, value: SSAValue) -> None:
+        if self.merge is None:
+            raise refusal("this view is read-only, as it is in NumPy; assign to a .copy() of it")
+        self.parent.set(self.merge(self.parent.get(), value))
+        self._source, self._value = self.parent.get(), value
+
+    def select(self, whole: SSAValue) -> SSAValue:
+        return self.read(self.parent.select(whole))
+
+
+def unknown_strides(shape: Shape) -> list[Expr]:
+    """Strides about which nothing can be proved, and which are not taken for row-major."""
+    return [unknown(f"stride{axis}", hint=axis + 1) for axis in range(len(shape))]
+
+
+def _count(place: Place) -> int:
+    return estimate(product(place.shape))
+
+
+def _reshape(x: SSAValue, shape: Shape) -> SSAValue:
+    b = builder()
+    if product(shape) is not array_of(x).size:
+        x = conform(b.reshape(x, [array_of(x).size]), [product(shape)])
+    return b.reshape(x, shape)
+
+
+def _reshaped_strides(old: Shape, strides: Shape, new: Shape) -> tuple[Expr, list[Expr]]:
+    """Whether a reshape is a view (TRUE, FALSE or an open condition), and if so its strides."""
+    if estimate(product(old)) == 0:
+        return TRUE, list(row_major(new))
+    pending = [(n, stride) for n, stride in zip(old, strides, strict=True) if n != 1]
+    verdict: Expr = TRUE
+    found: list[Expr] = []
+    held, used, stride = ONE, ONE, ONE  # Of a run of `held` evenly spaced elements, `used` are.
+    for extent in reversed(new):
+        if estimate(used) == estimate(held) and extent != 1 and pending:
+            if used is not held:
+                verdict = equal(used, held)
+            (held, stride), used = pending.pop(), ONE
+        found.append(stride * used)
+        used *= extent
+        while pending and estimate(held) % estimate(used):
+            outer, outer_stride = pending.pop()
+            dense = equal(outer_stride, stride * held)
+            if dense is FALSE:
+                return FALSE, []
+            verdict, held = verdict if dense is TRUE else dense, held * outer
+    return verdict, found[::-1]
+
+
+def _paste(old: SSAValue, new: SSAValue, starts: Sequence[Expr], steps: Sequence[int]) -> SSAValue:
+    """`old` with `new` in the place of one of its slices."""
+    b, whole, part = builder(), shape_of(old), shape_of(new)
+    if 0 in part:
+        return old
+    covered = b.constant(True, BOOL, part)
+    for axis, (start, step) in enumerate(zip(starts, steps, strict=True)):
+        covered, new = (_spread(x, axis, start, step, whole[axis]) for x in (covered, new))
+    return b.map("where", covered, new, old)
+
+
+def _spread(x: SSAValue, axis: int, start: Expr, step: int, extent: Expr) -> SSAValue:
+    """Zeros, with element i of `x` at `start + i * step` of the `extent` along `axis`."""
+    b, shape = builder(), shape_of(x)
+    count, head, tail = shape[axis], shape[:axis], shape[axis + 1 :]
+
+    def along(value: Expr, rank: int = len(shape), at: int = axis) -> list[Expr]:
+        return [value if i == at else ZERO for i in range(rank)]
+
+    if step < 0:
+        x = b.slice(x, along(count - 1), [-1 if i == axis else 1 for i in range(len(shape))], shape)
+        start, step = start + (count - 1) * step, -step
+    span = (count - 1) * step + 1
+    if step > 1 and count != 1:
+        gaps = along(ONE * (step - 1), len(shape) + 1, axis + 1)
+        x = b.pad(b.reshape(x, [*head, count, 1, *tail]), [0] * len(gaps), gaps)
+        x = b.reshape(x, [*head, count * step, *tail])
+        x = b.slice(x, along(ZERO), [1] * len(shape), [*head, span, *tail])
+    return x if span is extent else b.pad(x, along(start), along(extent - start - span))

@@ -1,0 +1,130 @@
+"""The stand-in for an array."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from fuser.dialects.index import product
+from fuser.tracing.session import refusal, spell
+from fuser.tracing.size import Size, size_of
+from fuser.tracing.stand_in import StandIn, call
+from fuser.tracing.storage import Place, Storage
+
+_FUNCTIONS_AS_METHODS = {
+    "all", "any", "argmax", "argmin", "clip", "conj", "cumprod", "cumsum", "diagonal", "dot", "max",
+    "mean", "min", "prod", "ravel", "repeat", "round", "squeeze", "std", "sum", "swapaxes", "take",
+    "trace", "var",
+}  # fmt: skip
+
+
+class Tracer(StandIn):
+    """Acts as the NumPy array in `place`. With `is_scalar` it is a NumPy scalar: immutable."""
+
+    def __init__(self, source: Place | SSAValue) -> None:
+        self.place = source if isinstance(source, Place) else Storage(source)
+        self.is_scalar = not isinstance(source, Place) and not self.place.shape
+
+    @property
+    def value(self) -> SSAValue:
+        return self.place.get()
+
+    def assign(self, value: SSAValue) -> None:
+        if self.is_scalar:
+            raise refusal("a scalar cannot be assigned to")
+        if value is not self.value:
+            self.place.set(value)
+            self.place.storage.written.add(self.place)
+
+    def __repr__(self) -> str:
+        return f"<traced array of shape {spell(self.place.shape)} and dtype {self.dtype}>"
+
+    @property
+    def shape(self) -> tuple[int | Size, ...]:
+        return tuple(map(size_of, self.place.shape))
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.place.dtype.numpy
+
+    @property
+    def ndim(self) -> int:
+        return len(self.place.shape)
+
+    @property
+    def size(self) -> int | Size:
+        return size_of(product(self.place.shape))
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def T(self) -> Any:
+        return self._method(np.transpose)
+
+    @property
+    def mT(self) -> Any:
+        return self._method(np.matrix_transpose)
+
+    @property
+    def real(self) -> Tracer:
+        return self
+
+    def is_row_major(self) -> bool:
+        return self.place.is_row_major
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of an array of rank 0")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        return call(operator.getitem, "indexing", (self, key), {})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        call(operator.setitem, "assignment", (self, key, value), {})
+
+    def update(self, python: Callable[..., Any], ufunc: np.ufunc, other: Any) -> Any:
+        if self.is_scalar:
+            return super().update(python, ufunc, other)
+        return ufunc(self, other, out=(self,))
+
+    def _method(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.__array_function__(function, (), (self, *args), kwargs)
+
+    def astype(self, dtype: Any, **options: Any) -> Any:
+        return self._method(np.astype, dtype, **options)
+
+    def copy(self, order: str = "C") -> Any:
+        return self._method(np.copy, order)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def flatten(self, order: str = "C") -> Any:
+        return self.ravel(order).copy()
+
+    def item(self) -> Any:
+        return np.asarray(self.known("item()")).item()
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return self._method(np.reshape, shape[0] if len(shape) == 1 else shape, **options)
+
+    def transpose(self, *axes: Any) -> Any:
+        return self._method(np.transpose, axes[0] if len(axes) == 1 else axes or None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FUNCTIONS_AS_METHODS:
+            return functools.partial(getattr(np, name), self)
+        if not name.startswith("_") and hasattr(np.ndarray, name):
+            raise refusal(f"an array's .{name} cannot be traced; use it outside the function")
+        raise AttributeError(f"a traced array acts as NumPy's, which has no attribute '{name}'")
