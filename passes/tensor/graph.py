@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Hashable, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from fuser.dialects.index import ZERO, estimate
+from fuser.dialects.dtypes import Number
+from fuser.dialects.index import ONE, ZERO, Expr, estimate, loop_var
 from fuser.dialects.op import Op, ops_in
-from fuser.dialects.tensor.compute import TensorOp
+from fuser.dialects.tensor.builder import shape_of
+from fuser.dialects.tensor.compute import CastOp, ConstantOp, MapOp, ReduceOp, TagOp
 from fuser.dialects.tensor.host import CallOp, EmptyOp, FuncOp
+from fuser.dialects.tensor.views import ViewOp
 from fuser.dialects.types import array_of
+
+ELEMENTWISE = (MapOp, CastOp, TagOp)
+COMMUTATIVE = frozenset(("add", "mul", "and", "or", "xor", "eq", "ne"))
+Index = tuple[Expr, ...]
 
 
 def programs(module: ModuleOp) -> list[FuncOp]:
@@ -21,9 +30,11 @@ def programs(module: ModuleOp) -> list[FuncOp]:
 
 
 def signature(op: Op) -> Hashable:
-    """Equal for two ops exactly if they give equal results for equal operands."""
+    """Equal for two ops that give equal results for equal operands. 0.0 and -0.0 differ in it."""
+    if isinstance(op, MapOp):
+        return op.op
     properties = sorted((name, repr(getattr(op, name))) for name in op.properties)
-    return op.name, tuple(properties), tuple(array_of(result) for result in op.results)
+    return op.name, *properties, op.array if isinstance(op, ConstantOp) else None
 
 
 def users(value: SSAValue) -> list[Op]:
@@ -32,31 +43,62 @@ def users(value: SSAValue) -> list[Op]:
     return [op for op in found if isinstance(op, Op)]
 
 
+@functools.lru_cache(maxsize=1 << 12)
+def _volume(shape: tuple[Expr, ...]) -> int:
+    return math.prod(map(estimate, shape))
+
+
 def elements(value: SSAValue) -> int:
     """How many elements `value` has in a typical call."""
-    count = 1
-    for extent in array_of(value).shape:
-        count *= estimate(extent)
-    return count
+    return _volume(shape_of(value))
+
+
+def size_in_bytes(value: SSAValue) -> int:
+    return elements(value) * array_of(value).dtype.size
 
 
 def is_empty(value: SSAValue) -> bool:
-    return any(extent is ZERO for extent in array_of(value).shape)
+    return ZERO in shape_of(value)
 
 
-def replace(op: Op, values: Sequence[SSAValue]) -> None:
-    """Erases `op`, whose results become `values`."""
-    for old, new in zip(op.results, values, strict=True):
-        old.replace_all_uses_with(new)
-    erase(op)
+def without_ones(shape: Sequence[Expr]) -> list[Expr]:
+    return [extent for extent in shape if extent is not ONE]
 
 
-def erase(op: Op) -> None:
-    op.detach()
-    op.erase()
+def literal(value: SSAValue) -> Number | None:
+    """The number that every element of `value` is, if it is a constant."""
+    op = value.owner
+    return op.array.dtype.round(op.value) if isinstance(op, ConstantOp) else None
 
 
-def erase_unused(function: FuncOp) -> None:
-    for op in reversed(ops_in(function.body)):
-        if isinstance(op, TensorOp) and all(result.first_use is None for result in op.results):
-            erase(op)
+def operands_of(value: SSAValue, name: str) -> tuple[SSAValue, ...]:
+    """The operands of the scalar op `name` if that makes `value`, and otherwise none."""
+    op = value.owner
+    return op.args if isinstance(op, MapOp) and op.op == name else ()
+
+
+def any_index(shape: Sequence[Expr]) -> Index:
+    """An index that stands for every element of `shape`."""
+    return tuple(ZERO if n is ONE else loop_var(f"axis{i}", n) for i, n in enumerate(shape))
+
+
+def origin(value: SSAValue, index: Sequence[Expr]) -> tuple[SSAValue, Index]:
+    """Looks through a few views, to the value and index that element `index` comes from."""
+    for _ in range(8):
+        if not isinstance(op := value.owner, ViewOp) or is_empty(value):
+            break
+        value, index = op.source, op.source_index(index)
+    return value, tuple(index)
+
+
+def reduction_at(value: SSAValue, index: Index, x: SSAValue, like: ReduceOp) -> ReduceOp | None:
+    """The reduction of `x` over the axes of `like`, if `value[index]` is its result for x's row.
+
+    `index` is in terms of `any_index` of the shape of `x`.
+    """
+    source, position = origin(value, index)
+    op = source.owner
+    if not isinstance(op, ReduceOp) or op.args != (x,) or set(op.axes) != set(like.axes):
+        return None
+    kept = tuple(i for axis, i in enumerate(any_index(shape_of(x))) if axis not in op.axes)
+    return op if position == kept else None

@@ -29,8 +29,10 @@ from fuser.dialects.errors import ScheduleError
 from fuser.dialects.op import Op, ops_in
 from fuser.dialects.tensor.compute import ScanOp, ScatterOp
 from fuser.dialects.tensor.host import CallOp, EmptyOp, FreeOp, FuncOp, ReturnOp, functions
-from fuser.passes.tensor.graph import erase, erase_unused, programs
+from fuser.passes.tensor.graph import programs
+from fuser.passes.tensor.rewriting import erase, erase_unused
 from fuser.passes.tensor.segmentation.cuts import choose_cuts
+from fuser.passes.tensor.segmentation.fusion import fuse
 from fuser.passes.tensor.segmentation.in_place import normalize_writes, place_updates
 from fuser.passes.tensor.segmentation.plan import Group, Plan
 
@@ -55,7 +57,9 @@ class Segment(ModulePass):
 
 
 def _plan(function: FuncOp) -> Plan:
-    return Plan(function, choose_cuts(function))
+    plan = Plan(function, choose_cuts(function))
+    fuse(plan)
+    return plan
 
 
 def _plan_whole(function: FuncOp) -> Plan:

@@ -1,23 +1,167 @@
-"""Chooses the values to store."""
+"""Chooses the values to store, so that each alone is a kernel that the schedulers can do.
+
+Fusion later takes back the cuts that are not worth their launch, so launches do not count here.
+"""
 
 from __future__ import annotations
 
 from xdsl.ir import SSAValue
 
 from fuser.dialects.op import ops_in
-from fuser.dialects.tensor.compute import MatmulOp, ReduceOp
-from fuser.dialects.tensor.host import FuncOp
-from fuser.dialects.tensor.views import ViewOp
+from fuser.dialects.tensor.compute import CastOp, MatmulOp, ReduceOp, ScatterOp, TagOp, TensorOp
+from fuser.dialects.tensor.host import FuncOp, WriteOp
+from fuser.dialects.tensor.views import PermuteOp, ReshapeOp, ViewOp
+from fuser.dialects.types import array_of, dtype_of
+from fuser.passes.tensor.graph import ELEMENTWISE, elements, size_in_bytes, users
+from fuser.passes.tensor.segmentation.cost import (
+    ARRAY_SIZE,
+    INSTRUCTIONS_PER_BYTE,
+    MAX_SIZE,
+    NESTED_RESHAPE,
+    Cost,
+    Frame,
+    measure,
+)
+from fuser.passes.tensor.segmentation.layout import view_strides
+
+MAX_NEEDS = 8
+"""A value that is needed in this many ways counts as widely shared, and no more are recorded."""
+Needs = dict[tuple[SSAValue, Frame], None]
+"""The ways in which a value is needed: by which stored value, under which index map."""
 
 
 def choose_cuts(function: FuncOp) -> set[SSAValue]:
-    cuts: set[SSAValue] = set()
-    for op in ops_in(function.body):
-        if isinstance(op, ReduceOp | MatmulOp):
-            cuts.update(result for result in op.results if result.first_use is not None)
+    """The values, arguments included, that are read from memory wherever they are used."""
+    return _Cutter(function).stored
+
+
+class _Cutter:
+    def __init__(self, function: FuncOp) -> None:
+        everything = ops_in(function.body)
+        ops = [op for op in everything if isinstance(op, TensorOp)]
+        self.stored: set[SSAValue] = set(function.body.args)
+        self.outputs = {op.value for op in everything if isinstance(op, WriteOp)}
+        self.outputs.update(function.terminator.values)
+        self.needs: dict[SSAValue, Needs] = {}
+        self.forks: set[SSAValue] = set()
+        """The values that are needed in more ways, or more often, than any of their users."""
+        self.size_bound: dict[SSAValue, int] = {}
+        self.accumulators: set[SSAValue] = set()
+        """The results of matmuls, and what is made of them element by element."""
+        for op in ops:
+            self._cut_required(op)
+        for op in reversed(ops):
+            self._find_needs(op)
+        for op in ops:
+            self._bound_size(op)
+            if isinstance(op, ScatterOp):
+                self._cut_reads_of_base(op)
+            elif self._ends_epilogue(op) or self._is_worth_storing(op.result):
+                self.stored.add(op.result)
+
+    def _cut_required(self, op: TensorOp) -> None:
+        if isinstance(op, ReduceOp | MatmulOp | ScatterOp):
+            self.stored.update(result for result in op.results if result.first_use is not None)
         if isinstance(op, MatmulOp):
-            for value in op.operands:
-                while isinstance(value.owner, ViewOp):
-                    value = value.owner.source
-                cuts.add(value)
-    return cuts
+            for operand in op.operands:
+                self._cut_operand(operand)
+
+    def _cut_operand(self, operand: SSAValue) -> None:
+        """A matmul reads its operands from memory, through views that strides can describe."""
+        views: list[ViewOp] = []
+        while operand not in self.stored and isinstance(operand.owner, ViewOp):
+            views.append(operand.owner)
+            operand = operand.owner.source
+        strides = array_of(operand).strides
+        for view in reversed(views):
+            if (viewed := view_strides(view, strides)) is None:
+                operand, viewed = view.result, view.array.strides
+            strides = viewed
+        self.stored.add(operand)
+
+    def _find_needs(self, op: TensorOp) -> None:
+        """Records how the operands of `op` are needed, if only required cuts were made."""
+        value = op.result
+        needs = self.needs.setdefault(value, {})
+        if value in self.stored or isinstance(op, ReduceOp):
+            needs = {(value, Frame.whole(value)): None}
+        elif value in self.outputs:
+            self._record(value, {(value, Frame.whole(value)): None})
+        for position, operand in enumerate(op.operands):
+            if isinstance(op, ScatterOp):
+                self._record(operand, {(op.operands[min(position, 1)], Frame.whole(operand)): None})
+                continue
+            if not isinstance(op, ELEMENTWISE):
+                self.forks.add(self._narrowest(operand))
+            self._record(operand, {(by, f.through(op, position)): None for by, f in needs})
+
+    def _record(self, value: SSAValue, more: Needs) -> None:
+        needs = self.needs.setdefault(value, {})
+        if needs and (needs.keys() != more.keys() or len(needs) >= MAX_NEEDS):
+            self.forks.add(self._narrowest(value))
+        if len(needs) < MAX_NEEDS:
+            needs.update(more)
+
+    def _narrowest(self, value: SSAValue) -> SSAValue:
+        """What to store so that `value` costs only a load: the value before views and widening."""
+        while value not in self.stored:
+            op = value.owner
+            if not isinstance(op, ViewOp | TagOp | CastOp):
+                break
+            if dtype_of(op.source).size > dtype_of(value).size:
+                break
+            value = op.source
+        return value
+
+    def _measure(self, value: SSAValue) -> Cost:
+        return measure([value], self.stored.__contains__)
+
+    def _is_worth_storing(self, value: SSAValue) -> bool:
+        if value not in self.forks or value in self.stored or not value.owner.operands:
+            return False
+        count = max(elements(value), 1)
+        shares: dict[SSAValue, float] = {}
+        for by, frame in self.needs[value]:
+            shares[by] = shares.get(by, 0) + frame.evaluations / count
+        repeats, passes = sum(shares.values()), sum(min(share, 1) for share in shares.values())
+        if repeats <= 1:
+            return False
+        cost = self._measure(value)
+        arithmetic = (repeats - 1) * cost.instructions / INSTRUCTIONS_PER_BYTE / 2
+        traffic = passes - 1 if value in self.outputs else passes + 1
+        return (passes - 1) * cost.bytes_read + arithmetic > traffic * size_in_bytes(value)
+
+    def _ends_epilogue(self, op: TensorOp) -> bool:
+        """Whether `op` narrows a matmul's result, which is then stored in place of the wide one."""
+        follows = isinstance(op, (*ELEMENTWISE, ReshapeOp, PermuteOp))
+        follows = follows and not self.accumulators.isdisjoint(op.operands)
+        if follows and isinstance(op, CastOp) and op.dtype.size < dtype_of(op.source).size:
+            return True
+        if isinstance(op, MatmulOp) or (follows and op.result not in self.stored):
+            self.accumulators.add(op.result)
+        return False
+
+    def _bound_size(self, op: TensorOp) -> None:
+        """Cuts the largest operands of `op` while it needs more than half a kernel."""
+
+        def bound(value: SSAValue) -> int:
+            return ARRAY_SIZE if value in self.stored else self.size_bound[value]
+
+        def measured() -> int:
+            return measure([op.result], lambda v: v in self.stored and v.owner is not op).size
+
+        size = sum(map(bound, op.operands)) * (NESTED_RESHAPE if isinstance(op, ReshapeOp) else 1)
+        largest = sorted(op.operands, key=bound)
+        while size >= MAX_SIZE // 2 and (size := measured()) >= MAX_SIZE // 2 and largest:
+            operand = largest.pop()
+            narrowest = self._narrowest(operand)
+            worthwhile = 2 * bound(narrowest) > bound(operand) > ARRAY_SIZE
+            self.stored.add(narrowest if worthwhile else operand)
+        self.size_bound.update(dict.fromkeys(op.results, size + 1))
+
+    def _cut_reads_of_base(self, op: ScatterOp) -> None:
+        """What `x[i] += v` reads of an argument is read in an earlier kernel, to stay in place."""
+        if any(isinstance(user, WriteOp) and user.target is op.base for user in users(op.base)):
+            for operand in (op.updates, *op.indices):
+                if op.base in self._measure(operand).reads:
+                    self.stored.add(self._narrowest(operand))

@@ -6,9 +6,9 @@ from xdsl.ir import SSAValue
 
 from fuser.dialects.op import ops_in
 from fuser.dialects.tensor.builder import Builder
-from fuser.dialects.tensor.compute import CastOp, MapOp, TagOp
 from fuser.dialects.tensor.host import FuncOp, WriteOp
-from fuser.passes.tensor.graph import erase, is_empty
+from fuser.passes.tensor.graph import ELEMENTWISE, is_empty
+from fuser.passes.tensor.rewriting import erase
 from fuser.passes.tensor.segmentation.plan import Group, Plan, Store
 
 
@@ -42,7 +42,7 @@ def place_updates(plan: Plan) -> None:
 
 def _move(plan: Plan, writer: Group, buffer: SSAValue, argument: SSAValue) -> bool:
     others = [group for group in plan.readers.get(argument, ()) if group is not writer]
-    if not _reads_in_step(writer, argument):
+    if not reads_in_step(writer, argument):
         return False
     if not all(plan.order.require(reader, writer) for reader in others):
         return False
@@ -51,12 +51,12 @@ def _move(plan: Plan, writer: Group, buffer: SSAValue, argument: SSAValue) -> bo
     return True
 
 
-def _reads_in_step(group: Group, argument: SSAValue) -> bool:
+def reads_in_step(group: Group, argument: SSAValue) -> bool:
     """Whether only elementwise ops lie between `argument` and the stores of `group`."""
     reached = {argument}
     for op in group.ops:
         if not reached.isdisjoint(op.operands):
-            if not isinstance(op, MapOp | CastOp | TagOp):
+            if not isinstance(op, ELEMENTWISE):
                 return False
             reached.add(op.result)
     return True

@@ -11,13 +11,15 @@ from fuser.dialects.op import Op
 from fuser.dialects.tensor.compute import CastOp, MapOp, ReduceOp, TagOp
 from fuser.dialects.tensor.views import ConcatOp, PadOp, ViewOp
 from fuser.dialects.types import Array, array_of
-from fuser.passes.tensor.graph import elements
+from fuser.passes.tensor.graph import elements, is_empty
 
 Strides = tuple[Expr, ...]
 
 
 def view_strides(op: ViewOp, strides: Sequence[Expr]) -> Strides | None:
     """The strides of a view of an array that has `strides`, if any can describe it."""
+    if is_empty(op.result):
+        return None
     index = [loop_var(f"axis{i}", extent) for i, extent in enumerate(op.array.shape)]
     source = array_of(op.source)
     offset = Array.of(source.shape, source.dtype, strides).offset(op.source_index(index))

@@ -54,8 +54,8 @@ class Plan:
         """Buffers that turned out to be arguments."""
         ops = ops_in(function.body)
         self._position = {op: i for i, op in enumerate(ops)}
-        self._kinds: dict[Hashable, int] = {}
-        self._kind = {op: self._kinds.setdefault(signature(op), len(self._kinds)) for op in ops}
+        kinds: dict[Hashable, int] = {}
+        self._kind = {op: kinds.setdefault(signature(op), len(kinds)) for op in ops}
         self._layouts = Layouts()
 
         returned = function.terminator
@@ -169,9 +169,7 @@ class Plan:
         """What the kernel of `group` is called with: arguments, other inputs, then outputs."""
         inputs = [self.resolve(self.home[value]) for value in group.reads]
         arguments = self.function.body.args
-        inputs.sort(
-            key=lambda b: getattr(b, "index") if b.owner is self.function.body else len(arguments)
-        )
+        inputs.sort(key=lambda b: b.index if b.owner is self.function.body else len(arguments))
         return list(dict.fromkeys([*inputs, *(self.resolve(s.target) for s in group.stores)]))
 
     def key(self, group: Group) -> Hashable:

@@ -1,0 +1,38 @@
+"""Afterwards every matmul is of floats, and none of its M, N and K is 1.
+
+Tensor cores do nothing for the others, and as reductions they fuse with what makes their operands.
+
+    %c = tensor.matmul %a, %b    ->    %p = tensor.map mul(%a_mnk, %b_mnk)
+                                       %c = tensor.reduce sum(%p) over [2]
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from fuser.dialects.index import ONE
+from fuser.dialects.tensor.builder import Builder, shape_of
+from fuser.dialects.tensor.compute import MatmulOp
+from fuser.passes.tensor.rewriting import Replacement, rewrite
+
+
+@dataclass(frozen=True)
+class ExpandMatmuls(ModulePass):
+    name = "expand-matmuls"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        rewrite(op, MatmulOp, _expand)
+
+
+def _expand(b: Builder, op: MatmulOp) -> Replacement:
+    dtype, shape = op.array.dtype, (*op.array.shape, shape_of(op.left)[-1])
+    if dtype.kind == "f" and ONE not in shape[-3:]:
+        return None
+    *batch, m, n, k = range(len(shape))
+    left = b.broadcast(b.cast(op.left, dtype), shape, [*batch, m, k])
+    right = b.broadcast(b.cast(op.right, dtype), shape, [*batch, k, n])
+    return b.reduce("sum", b.map("mul", left, right), [k])

@@ -1,0 +1,70 @@
+"""A scatter that puts one element in each row becomes a comparison, which fuses with its users.
+
+    %y = tensor.scatter %u into %x at(%rows, %i)    ->    %hit = tensor.map eq(%columns, %i_wide)
+                                                          %y = tensor.map where(%hit, %u_wide, %x)
+
+A scatter that updates an argument in place stays, since it need not touch the other elements.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from fuser.dialects.index import ONE, ZERO
+from fuser.dialects.tensor.builder import Builder, shape_of
+from fuser.dialects.tensor.compute import IotaOp, ScatterOp
+from fuser.dialects.tensor.host import WriteOp
+from fuser.passes.tensor.graph import any_index, origin, users, without_ones
+from fuser.passes.tensor.rewriting import Replacement, rewrite
+
+
+@dataclass(frozen=True)
+class ExpandScatters(ModulePass):
+    name = "expand-scatters"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        rewrite(op, ScatterOp, _expand)
+
+
+def _expand(b: Builder, op: ScatterOp) -> Replacement:
+    axes = _whole_axes(op)
+    if axes is None or _updates_argument(op):
+        return None
+    shape = op.array.shape
+
+    def spread(x: SSAValue) -> SSAValue:
+        return b.broadcast(b.reshape(x, without_ones(shape_of(x))), shape, axes)
+
+    result = spread(op.updates)
+    if op.combine:
+        result = b.map(op.combine, op.base, result)
+    for axis, index in enumerate(op.indices):
+        if axis not in axes:
+            hit = b.map("eq", b.iota(shape, axis), spread(index))
+            result = b.map("where", hit, result, op.base)
+    return result
+
+
+def _whole_axes(op: ScatterOp) -> list[int] | None:
+    """For each axis of the updates longer than 1, the axis of the base that it runs along whole."""
+    shape = shape_of(op.updates)
+    at = any_index(shape)
+    counted = {}
+    for axis, index in enumerate(op.indices):
+        source, position = origin(index, at)
+        if isinstance(source.owner, IotaOp) and position[0] is not ZERO:
+            counted[position[0], op.array.shape[axis]] = axis
+    wanted = [(i, extent) for i, extent in zip(at, shape, strict=True) if extent is not ONE]
+    return [counted[pair] for pair in wanted] if all(p in counted for p in wanted) else None
+
+
+def _updates_argument(op: ScatterOp) -> bool:
+    base = op.base
+    while isinstance(base.owner, ScatterOp):
+        base = base.owner.base
+    return any(isinstance(user, WriteOp) and user.target is base for user in users(base))

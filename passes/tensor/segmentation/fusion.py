@@ -1,0 +1,138 @@
+"""Merges groups while that saves time and the schedulers can do the result."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+
+from xdsl.ir import SSAValue
+
+from fuser.dialects.tensor.compute import MatmulOp
+from fuser.dialects.tensor.views import ViewOp
+from fuser.passes.tensor.graph import size_in_bytes
+from fuser.passes.tensor.segmentation.cost import ARRAY_SIZE, LAUNCH, MAX_SIZE, measure, time
+from fuser.passes.tensor.segmentation.in_place import reads_in_step
+from fuser.passes.tensor.segmentation.legality import fits
+from fuser.passes.tensor.segmentation.plan import Group, Plan
+
+MAX_PARTNERS = 6
+"""How many of the groups that read a value are tried as partners for one more."""
+
+
+def fuse(plan: Plan) -> None:
+    """Tries everything at once, then the pairs that share most data, then small look-alikes."""
+    fusion = _Fusion(plan)
+    groups = plan.order.sorted()
+    small = sum(len(group.ops) for group in groups) <= 4 * MAX_SIZE
+    if len(groups) > 1 and not (small and fusion.merge(groups)):
+        fusion.merge_neighbours()
+        fusion.merge_alike()
+
+
+class _Fusion:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._times: dict[Group, float] = {}
+        self._fits: dict[Hashable, bool] = {}
+
+    def merge_neighbours(self) -> None:
+        queue: list[tuple[float, int, Group, Group]] = []
+        turn, alive = itertools.count(), self.plan.order.position
+        offered: set[frozenset[Group]] = set()
+
+        def offer(group: Group) -> None:
+            for other in self._partners(group):
+                if other is not group and (pair := frozenset((group, other))) not in offered:
+                    offered.add(pair)
+                    heapq.heappush(queue, (-self._saving(group, other), next(turn), group, other))
+
+        for group in self.plan.order.sorted():
+            offer(group)
+        while queue:
+            *_, a, b = heapq.heappop(queue)
+            if a in alive and b in alive and (union := self.merge([a, b])):
+                offer(union)
+
+    def merge_alike(self) -> None:
+        """Pairs up equal groups that are over sooner than their launch, as in an optimiser."""
+        waiting: dict[Hashable, Group] = {}
+        for group in self.plan.order.sorted():
+            union: Group | None = group
+            while union is not None and self._time(union) < 2 * LAUNCH:
+                key, latest = self.plan.key(union), union
+                union = self.merge([waiting.pop(key), latest]) if key in waiting else None
+                if union is None:
+                    waiting[key] = latest
+
+    def merge(self, groups: Sequence[Group]) -> Group | None:
+        """Replaces two groups, or all, by one, if that is legal and faster."""
+        plan = self.plan
+        if any(map(self._stands_alone, groups)) or _feeds_matmul(groups):
+            return None
+        if len(groups) == 2 and not plan.order.make_adjacent(*groups):
+            return None
+        union = plan.union(sorted(groups, key=plan.order.position.__getitem__))
+        if self._time(union) >= sum(map(self._time, groups)):
+            return None
+        key = plan.key(union)
+        if key not in self._fits:
+            self._fits[key] = fits(plan.outline(union, "candidate", plan.buffers(union)))
+        if not self._fits[key]:
+            return None
+        plan.merge(groups, union)
+        return union
+
+    def _stands_alone(self, group: Group) -> bool:
+        """Whether this is a scatter, or the copy of its base that an update in place will drop."""
+        first = group.stores[0]
+        return bool(first.indices) or self.plan.updates.get(first.target) is first.value
+
+    def _partners(self, group: Group) -> Iterator[Group]:
+        """Producers, consumers, and those that read the same data other than for a matmul."""
+        plan, operands = self.plan, _matmul_inputs(group)
+        inputs = [value for value in group.reads if value not in operands]
+        yield from (plan.producer[value] for value in inputs if value in plan.producer)
+        largest = max(map(size_in_bytes, group.reads), default=0)
+        major = [value for value in inputs if 8 * size_in_bytes(value) >= largest]
+        for value in (*(store.value for store in group.stores), *major):
+            readers = itertools.islice(reversed(plan.readers.get(value, {})), MAX_PARTNERS)
+            yield from readers
+
+    def _saving(self, a: Group, b: Group) -> int:
+        """Roughly how many bytes a merge would spare, which orders the attempts."""
+        saved = sum(size_in_bytes(value) for value in set(a.reads).intersection(b.reads))
+        for producer, consumer in ((a, b), (b, a)):
+            for value in producer.owned.intersection(consumer.reads):
+                saved += size_in_bytes(value) * (2 if len(self.plan.readers[value]) == 1 else 1)
+        return saved
+
+    def _time(self, group: Group) -> float:
+        if group not in self._times:
+            plan = self.plan
+            values = [value for store in group.stores for value in (store.value, *store.indices)]
+            cost = measure(values, lambda v: v in plan.home and v not in group.owned)
+            moved = cost.bytes_read + sum(size_in_bytes(store.value) for store in group.stores)
+            total = LAUNCH + time(moved, cost.instructions)
+            for argument in (plan.updates.get(store.target) for store in group.stores):
+                if argument is not None and not reads_in_step(group, argument):
+                    total += LAUNCH + 2 * size_in_bytes(argument)
+            too_large = cost.size + ARRAY_SIZE * len(group.stores) > MAX_SIZE
+            self._times[group] = float("inf") if too_large else total
+        return self._times[group]
+
+
+def _matmul_inputs(group: Group) -> set[SSAValue]:
+    """The stored values that the matmuls of `group` read."""
+    found = set()
+    for op in group.ops:
+        for value in op.operands if isinstance(op, MatmulOp) else ():
+            while value not in group.reads and isinstance(value.owner, ViewOp):
+                value = value.owner.source
+            found.add(value)
+    return found
+
+
+def _feeds_matmul(groups: Sequence[Group]) -> bool:
+    operands = {value for group in groups for value in _matmul_inputs(group)}
+    return any(not operands.isdisjoint(group.owned) for group in groups)
