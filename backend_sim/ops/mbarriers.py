@@ -17,7 +17,7 @@ from fuser.dialects.kernel.hopper import MBarrierArriveOp, MBarrierInitOp, MBarr
 
 
 class MBarrier:
-    """`released` is what all arrivals so far have released; `complete`, those of complete phases."""
+    """`released` is what all arrivals so far released; `complete`, those of complete phases."""
 
     def __init__(self, wave: Wave, name: str, cell: Ints, count: int, lane: int) -> None:
         self.wave, self.name, self.cell, self.count, self.lane = wave, name, cell, count, lane

@@ -48,7 +48,7 @@ class ConstantOp(TensorOp):
 
     def verify_(self) -> None:
         finite = self.value - self.value == 0
-        self.check(finite or self.array.dtype.kind == "f", f"{self.value} is no integer")
+        self.check(self.array.dtype.kind == "f" or finite, f"{self.value} is no integer")
 
 
 class IotaOp(TensorOp):

@@ -7,7 +7,9 @@ leaves a `tensor.func` that only allocates, calls, frees and returns. Later pass
 from __future__ import annotations
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import OpTraits
 from xdsl.parser import Parser
+from xdsl.traits import IsolatedFromAbove, NoTerminator
 
 from fuser.dialects.errors import IRError
 from fuser.dialects.fields import EXPRS, INT, INTS, TEXT, Kind, many, one_of
@@ -49,6 +51,7 @@ class SymbolOp(Op):
 class Function(Op):
     """What functions of all levels have: a name, and a body whose arguments are arrays."""
 
+    traits = OpTraits(lambda: (NoTerminator(), IsolatedFromAbove()))  # Each names values afresh.
     syntax = "$sym_name$arguments $body"
     sym_name = Prop(NAME)
     body = Body()

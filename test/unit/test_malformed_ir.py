@@ -1,0 +1,109 @@
+"""Bad IR text gives a diagnostic with file and line, quickly, and never another exception."""
+
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+from fuser.dialects import limits
+from fuser.dialects.dtypes import F32
+from fuser.dialects.errors import IRError
+from fuser.dialects.module import parse, to_text
+from fuser.dialects.tensor.builder import Builder
+from fuser.dialects.types import Array
+
+LIT = Path(__file__).parents[1] / "lit"
+TOKEN = re.compile(r"[%@!#]?[\w.]+|\s+|.")
+ODD = ["0", "-1", "99999999999999999999", "1.5", "nan", "true", '"', "\\", "\0", "é", "^bb0:", "{}"]
+
+
+def corpus():
+    """Each part of each dialect test, without its comments."""
+    files = sorted((LIT / "dialects").rglob("*.mlir"))
+    parts = [part for file in files for part in file.read_text().split("// -----")]
+    return [re.sub(r" *//.*\n", "", part) for part in parts]
+
+
+def mutate(rng, text):
+    tokens = TOKEN.findall(text)
+    for _ in range(rng.choice([1, 1, 2, 4])):
+        at = rng.randrange(len(tokens))
+        alike = [token for token in tokens if token[:1] == tokens[at][:1] or token.isdigit()]
+        repeated = "".join(tokens[at : at + rng.randrange(12)]) * 2
+        tokens[at] = rng.choice(["", repeated, *map(rng.choice, (tokens, alike, alike, ODD))])
+    return "".join(tokens[: rng.randrange(len(tokens))] if rng.random() < 0.05 else tokens)
+
+
+def test_mutated_text_is_refused_with_a_line_or_survives_a_round_trip(examples):
+    texts = corpus()
+    for seed in examples(300):
+        rng = random.Random(seed)
+        text = mutate(rng, *rng.choices(texts, [len(text) ** 0.5 for text in texts]))
+        try:
+            printed = to_text(parse(text, "m.mlir"))
+        except IRError as error:
+            file, _, line = error.where.partition(":")
+            assert file == "m.mlir" and 1 <= int(line) <= text.count("\n") + 1, (seed, error)
+        else:
+            assert to_text(parse(printed)) == printed, seed
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "%y = tensor.map neg(%nothing)",
+        "%y = tensor.reshape %x to [5]",
+        "%y = tensor.constant nan : !tensor.array<[], i32>",
+        "%y = tensor.cast %x to f33",
+        "%y = tensor.map neg(%x) $",
+    ],
+)
+def test_an_error_names_the_line_of_the_op(fault):
+    text = f"tensor.kernel @f(%x: !tensor.array<[4], f32>) {{\n\n{fault}\n\n\ntensor.write %x to %x }}"
+    with pytest.raises(IRError) as caught:
+        parse(text, "f.mlir", first_line=10)
+    assert caught.value.where == "f.mlir:12"
+
+
+def in_kernel(body):
+    return f"kernel.func @f() grid [9, 9, 9] block [8, 8, 8] {{\n{body}\n}}"
+
+
+def index(text):
+    return in_kernel(f"%i = scalar.index {text}")
+
+
+TOO_BIG = {
+    "at most 16777216 bytes": lambda: " " * (limits.MAX_TEXT + 1),
+    "at most 100000 ops": lambda: in_kernel("kernel.barrier block\n" * limits.MAX_OPS),
+    "at most 64 axes": lambda: f"tensor.kernel @f(%x: !tensor.array<{[1] * 65}, f32>) {{}}",
+    "nest at most 64 deep": lambda: in_kernel("kernel.if true {" * 5000),
+    "brackets nest": lambda: index("(" * 5000),
+    "nested too deeply": lambda: index("- " * 5000 + "1"),
+    "at most 64 factors": lambda: index("tid.x * " * 5000 + "1"),
+    "at most 1024 terms": lambda: index("(tid.x + tid.y + tid.z + bid.x + bid.y) * " * 60 + "1"),
+    "1024 terms": lambda: index("tid.x + " * 50000 + "1"),
+}
+
+
+@pytest.mark.parametrize("message", TOO_BIG)
+def test_text_past_a_limit_is_refused(message):
+    with pytest.raises(IRError, match=rf"^big:\d+: .*{message}"):
+        parse(TOO_BIG[message](), "big")
+
+
+def test_text_at_the_nesting_limit_is_read_and_printed():
+    depth = limits.MAX_NESTING - 2
+    text = to_text(parse(in_kernel("kernel.if tid.x < 3 {" * depth + "}" * depth)))
+    assert to_text(parse(text)).count("kernel.if") == depth
+
+
+def test_a_program_is_refused_while_it_is_built(monkeypatch):
+    with pytest.raises(IRError, match="at most 64 axes"):
+        Array.of([1] * 65, F32)
+    monkeypatch.setattr("fuser.dialects.tensor.builder.MAX_OPS", 10)
+    builder = Builder()
+    with pytest.raises(IRError, match="at most 10 ops"):
+        for _ in range(11):
+            builder.constant(0, F32)
