@@ -69,17 +69,15 @@ class AllocOp(Op):
 class LoadOp(MemoryOp):
     """Reads an element; where `mask` fails it reads nothing and gives 0.
 
-    With `peer`, it reads the shared buffer of the block of that rank in the cluster. `coordinates`
-    repeat the index axis by axis, for `lower-tma`.
+    With `peer`, it reads the shared buffer of the block of that rank in the cluster.
     """
 
     name = "kernel.load"
-    syntax = "$buffer[$index]{ at $coordinates}{ of $peer}{ if $mask}"
+    syntax = "$buffer[$index]{ of $peer}{ if $mask}"
     buffer = Operand()
     index = Prop(EXPR)
     mask = Prop(CONDITION, TRUE)
     peer = Prop[Expr | None](EXPR, None)  # type: ignore[arg-type]
-    coordinates = Prop(EXPRS, ())
 
     def infer(self) -> Sequence[Attribute]:
         return [array_of(self.buffer).dtype.ir]
@@ -96,15 +94,21 @@ class LoadOp(MemoryOp):
 
 
 class StoreOp(MemoryOp):
-    """Writes an element. `via` asks a later pass to move it with a special instruction."""
+    """Writes an element. `via` asks a later pass to move it with a special instruction.
+
+    For TMA, the copy's index in global memory is also given axis by axis: the element is at
+    `coordinates` in a view of that `shape`, with those `strides`.
+    """
 
     name = "kernel.store"
-    syntax = "$value to $buffer[$index]{ at $coordinates}{ via $via}"
+    syntax = "$value to $buffer[$index]{ via $via}{ at $coordinates in $shape by $strides}"
     value = Operand()
     buffer = Operand()
     index = Prop(EXPR)
-    via = Prop(one_of(("cp.async", "tma", "stmatrix")), "")
+    via = Prop(one_of(("cp.async", "tma")), "")
     coordinates = Prop(EXPRS, ())
+    shape = Prop(EXPRS, ())
+    strides = Prop(EXPRS, ())
 
     @property
     def writes(self) -> Sequence[SSAValue]:
@@ -114,6 +118,8 @@ class StoreOp(MemoryOp):
         super().verify_()
         dtype = array_of(self.buffer).dtype
         self.check(self.value.type == dtype.ir, f"cannot store {self.value.type} in {dtype}")
+        ranks = {len(self.coordinates), len(self.shape), len(self.strides)}
+        self.check(len(ranks) == 1, "needs an extent and a stride for each coordinate")
 
 
 class Transfer(MemoryOp):
