@@ -19,6 +19,7 @@ CLEAN_UP = (
     "tensor.expand_scans",
     "tensor.expand_scatters",
     "tensor.split_concats",
+    "tensor.fold_constants",
     "tensor.merge_views",
     "tensor.sink_broadcasts",
     "tensor.fold_constants",
@@ -26,8 +27,10 @@ CLEAN_UP = (
     "tensor.fuse_max_sum_exp",
     "tensor.fuse_mean_var",
     "tensor.hoist_reciprocals",
-    "tensor.fuse_multiply_adds",
+    "tensor.fold_constants",
     "tensor.cse",
+    "tensor.fuse_multiply_adds",
+    "tensor.push_gathers",
 )
 TO_ITERDOMAIN = (
     *CLEAN_UP,
@@ -45,17 +48,17 @@ DEFAULT = (
     "kernel.serialize_grid_reductions",
     "kernel.lower_reductions",
     "kernel.lower_mma",
-    "kernel.lower_tma",
     "kernel.lower_stmatrix",
+    "kernel.lower_tma",
+    "kernel.prefetch_tma",
     "kernel.unswitch",
     "kernel.vectorize",
     "kernel.lower_async_copies",
     "kernel.circular_buffer",
-    "kernel.specialize_warps",
-    "kernel.prefetch_tma",
     "kernel.apply_swizzles",
     "kernel.allocate_shared",
     "kernel.insert_syncs",
+    "kernel.specialize_warps",
     "kernel.hoist_scalars",
 )
 
@@ -66,6 +69,7 @@ AUTOMATIC_ONLY = (
     "tensor.sink_broadcasts",
     "tensor.fuse_max_sum_exp",
     "tensor.fuse_mean_var",
+    "tensor.push_gathers",
     "iterdomain.auto_schedule",
 )
 """The modules above that change axes or reductions, which a manual schedule must see intact."""
