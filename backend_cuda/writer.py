@@ -30,7 +30,7 @@ def plain(name: str) -> str:
 
 
 def is_packed(buffer: SSAValue) -> bool:
-    """Whether this local buffer is declared as words, which keeps small elements in one register."""
+    """Whether this local buffer is declared as words, so that small elements share a register."""
     array = array_of(buffer)
     if array.memory != "local" or array.dtype.size >= WORD:
         return False

@@ -1,0 +1,70 @@
+"""What fuser needs from an array library."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fuser.backend_cuda.driver import Device
+from fuser.dialects.dtypes import BY_NUMPY, U8, DType
+from fuser.dialects.errors import ArgumentError
+from fuser.pipelines.view import View
+
+Run = Callable[..., list[Any]]
+"""Runs a program on arguments that have been checked, and returns its results."""
+
+
+class Library:
+    """`key` and `address` run in every call. The rest run once for each new key."""
+
+    name: str
+
+    def key(self, array: Any) -> Hashable:
+        """Arrays with equal keys have equal views, but for the high bits of the address."""
+        raise NotImplementedError
+
+    def view(self, array: Any) -> View:
+        raise NotImplementedError
+
+    def adopt(self, array: NDArray[Any]) -> Any:
+        """An array of this library, on the host, with these elements."""
+        return array
+
+    def address(self, array: Any) -> int:
+        """Where element 0 of a GPU array is, for work on this library's stream."""
+        raise NotImplementedError
+
+    def allocator(self, layout: View, device: Device) -> Callable[[], Any]:
+        """Makes arrays that work on the current stream may use at once."""
+        raise NotImplementedError
+
+    def scratch(self, size: int, device: Device) -> Callable[[], Any]:
+        return self.allocator(View(U8, (size,), (1,)), device)
+
+    def stream(self, device: Device) -> Callable[[], int]:
+        """Gives the caller's current stream."""
+        raise NotImplementedError
+
+    def entered(self, run: Run, device: Device) -> Run:
+        """`run`, on a thread whose current device may be another."""
+        raise NotImplementedError
+
+
+def element_type(dtype: Any) -> DType:
+    if dtype not in BY_NUMPY:
+        raise ArgumentError(f"arrays of {dtype} are not supported")
+    return BY_NUMPY[dtype]
+
+
+def strided_view(array: Any, address: int, device: int | None, writable: bool = True) -> View:
+    """The view of an array that has NumPy's `dtype`, `shape` and `strides`."""
+    dtype = element_type(array.dtype)
+    strides: Sequence[int] = array.strides
+    view = View(
+        dtype, array.shape, tuple(s // dtype.size for s in strides), address, device, writable
+    )
+    if view.align < dtype.size or any(strides[axis] % dtype.size for axis in view.moving_axes):
+        raise ArgumentError(f"the elements of an array of {array.dtype} are not aligned; copy it")
+    return view

@@ -1,0 +1,45 @@
+"""CuPy arrays."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import cupy
+
+from fuser.backend_cuda.driver import Device
+from fuser.pipelines.libraries.base import Library, Run, strided_view
+from fuser.pipelines.view import View
+
+
+class CuPy(Library):
+    name = "cupy"
+    address = staticmethod(operator.attrgetter("data.ptr"))  # type: ignore[assignment]
+
+    def key(self, array: Any) -> Hashable:
+        data = array.data
+        return "cupy", array.dtype, array.shape, array.strides, data.ptr & 15, data.device_id
+
+    def view(self, array: Any) -> View:
+        return strided_view(array, array.data.ptr, array.data.device_id)
+
+    def allocator(self, layout: View, device: Device) -> Callable[[], Any]:
+        shape, dtype, size = layout.shape, layout.dtype.numpy, layout.span[1]
+        if layout.strides == layout.dense_strides or layout.is_empty:
+            return lambda: cupy.ndarray(shape, dtype)
+        strides = tuple(step * layout.dtype.size for step in layout.strides)
+        return lambda: cupy.ndarray(shape, dtype, cupy.cuda.alloc(size), strides)
+
+    def stream(self, device: Device) -> Callable[[], int]:
+        return lambda: cupy.cuda.get_current_stream().ptr
+
+    def entered(self, run: Run, device: Device) -> Run:
+        def enter(*arrays: Any) -> list[Any]:
+            with cupy.cuda.Device(device.index), device.current():
+                return run(*arrays)
+
+        return enter
+
+
+LIBRARY = CuPy()

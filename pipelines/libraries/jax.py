@@ -1,0 +1,131 @@
+"""JAX arrays. JAX shows no stream, so kernels run on one of fuser's, ordered through DLPack.
+
+Exporting an array makes that stream wait for it. A result is allocated by JAX, written, and then
+imported again, which makes JAX wait for the kernels. The exports keep all memory alive until a
+helper thread has seen the kernels finish.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from cuda.bindings import driver as cuda
+from numpy.typing import NDArray
+
+from fuser.backend_cuda.driver import Device, call
+from fuser.dialects.errors import ArgumentError
+from fuser.pipelines.libraries.base import Library, Run, element_type
+from fuser.pipelines.view import View
+
+_call = threading.local()
+_releases = ThreadPoolExecutor(1, "fuser-jax")
+
+
+@functools.cache
+def _stream(device: Device) -> int:
+    with device.current():
+        return int(call(cuda.cuStreamCreate, int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+
+def _release(device: Device, done: Any, exports: list[Any]) -> None:
+    with device.current():
+        cuda.cuEventSynchronize(done)
+        cuda.cuEventDestroy(done)
+    exports.clear()
+
+
+@dataclass(frozen=True)
+class _Written:
+    """An array that holds its values once the event `done` has passed."""
+
+    array: Any
+    done: Any
+
+    def __dlpack_device__(self) -> Any:
+        return self.array.__dlpack_device__()
+
+    def __dlpack__(self, stream: int | None = None, **options: Any) -> Any:
+        if stream is None:
+            call(cuda.cuEventSynchronize, self.done)
+        else:
+            call(cuda.cuStreamWaitEvent, stream, self.done, 0)
+        return self.array.__dlpack__(stream=stream)
+
+
+class Jax(Library):
+    name = "jax"
+
+    def key(self, array: Any) -> Hashable:
+        view = self.view(array)
+        return "jax", view.dtype, view.shape, view.align, view.device
+
+    def view(self, array: Any) -> View:
+        if isinstance(array, jax.core.Tracer):
+            raise ArgumentError("a JAX tracer has no memory: call fuser outside jax.jit")
+        place, *others = array.devices()
+        if others or place.platform not in ("cpu", "gpu"):
+            raise ArgumentError("a JAX array must lie whole on one GPU, or on the CPU")
+        dtype, shape = element_type(array.dtype), tuple(array.shape)
+        strides = View(dtype, shape, ()).dense_strides
+        address = array.unsafe_buffer_pointer() if array.size else 0
+        if place.platform == "gpu":
+            return View(dtype, shape, strides, address, place.local_hardware_id, False)
+        array.block_until_ready()
+        return View(dtype, shape, strides, address, None, False)
+
+    def adopt(self, array: NDArray[Any]) -> Any:
+        return jax.device_put(array, jax.devices("cpu")[0])
+
+    def address(self, array: Any) -> int:
+        if not array.size:
+            return 0
+        _call.exports.append(array.__dlpack__(stream=_call.stream))
+        return int(array.unsafe_buffer_pointer())
+
+    def allocator(self, layout: View, device: Device) -> Callable[[], Any]:
+        if any(layout.strides[axis] != layout.dense_strides[axis] for axis in layout.moving_axes):
+            raise ArgumentError("a JAX array is row-major, and a result of this program is not")
+        (place,) = (d for d in jax.local_devices(backend="gpu") if d.local_hardware_id == device.index)
+
+        def empty() -> Any:
+            with jax.enable_x64(True):  # Or JAX would allocate 32 bits for a 64-bit type.
+                return jnp.zeros(layout.shape, layout.dtype.numpy, device=place)
+
+        return empty
+
+    def stream(self, device: Device) -> Callable[[], int]:
+        return functools.partial(_stream, device)
+
+    def entered(self, run: Run, device: Device) -> Run:
+        flags = cuda.CUevent_flags
+        untimed = int(flags.CU_EVENT_DISABLE_TIMING) | int(flags.CU_EVENT_BLOCKING_SYNC)
+
+        def enter(*arrays: Any) -> list[Any]:
+            exports: list[Any] = []
+            _call.stream, _call.exports = _stream(device), exports
+            given = set(map(id, arrays))
+            with device.current():
+                done = call(cuda.cuEventCreate, untimed)
+                try:
+                    try:
+                        results = run(*arrays)
+                    finally:
+                        call(cuda.cuEventRecord, done, _stream(device))
+                    return [
+                        x if id(x) in given or not x.size else jnp.from_dlpack(_Written(x, done))
+                        for x in results
+                    ]
+                finally:
+                    _releases.submit(_release, device, done, exports)
+
+        return enter
+
+
+LIBRARY = Jax()

@@ -1,0 +1,85 @@
+"""NumPy arrays. On a GPU they are staged in memory that comes straight from the driver."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from cuda.bindings import driver as cuda
+from numpy.typing import NDArray
+
+from fuser.backend_cuda.driver import Allocation, Device, call
+from fuser.pipelines.libraries.base import Library, Run, strided_view
+from fuser.pipelines.view import View
+
+_LEGACY_STREAM = 0
+
+
+class NumPy(Library):
+    name = "numpy"
+
+    def key(self, array: Any) -> Hashable:
+        return array.dtype, array.shape, array.strides, array.ctypes.data & 15, array.flags.writeable
+
+    def view(self, array: Any) -> View:
+        return strided_view(array, array.ctypes.data, None, array.flags.writeable)
+
+
+@dataclass(frozen=True, eq=False)
+class Staged:
+    """An array on a GPU that belongs to no library, and so may be passed beside those of any."""
+
+    view: View
+    memory: Allocation
+
+    @staticmethod
+    def empty(layout: View, device: Device) -> Staged:
+        memory = Allocation(device, layout.room)
+        return Staged(layout.moved_to(memory.address, device.index), memory)
+
+    @staticmethod
+    def upload(host: View, device: Device) -> Staged:
+        staged, (start, size) = Staged.empty(host, device), host.span
+        if size:
+            with device.current():
+                call(cuda.cuMemcpyHtoD, staged.view.span[0], start, size)
+                call(cuda.cuStreamSynchronize, _LEGACY_STREAM)  # The copy may return early.
+        return staged
+
+
+def download(view: View, device: Device) -> NDArray[Any]:
+    """A copy of a GPU array, with its layout, after all work on the legacy stream."""
+    array, (start, size) = view.allocate(), view.span
+    with device.current():
+        if size:
+            call(cuda.cuMemcpyDtoH, array.ctypes.data + start - view.address, start, size)
+    return array
+
+
+class Staging(Library):
+    name = "staged"
+    address = staticmethod(operator.attrgetter("view.address"))  # type: ignore[assignment]
+
+    def key(self, array: Any) -> Hashable:
+        return array.view.moved_to(0, array.view.device)  # type: ignore[no-any-return]
+
+    def view(self, array: Any) -> View:
+        return array.view  # type: ignore[no-any-return]
+
+    def allocator(self, layout: View, device: Device) -> Callable[[], Any]:
+        return lambda: Staged.empty(layout, device)
+
+    def stream(self, device: Device) -> Callable[[], int]:
+        return lambda: _LEGACY_STREAM
+
+    def entered(self, run: Run, device: Device) -> Run:
+        def enter(*arrays: Any) -> list[Any]:
+            with device.current():
+                return run(*arrays)
+
+        return enter
+
+
+NUMPY, STAGING = NumPy(), Staging()

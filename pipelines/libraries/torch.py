@@ -1,0 +1,72 @@
+"""PyTorch tensors. Streams and allocation go through the entry points that Inductor's code uses."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from cuda.bindings import driver as cuda
+from numpy.typing import NDArray
+
+from fuser.backend_cuda.driver import Device
+from fuser.dialects.dtypes import DTYPES
+from fuser.dialects.errors import ArgumentError
+from fuser.pipelines.libraries.base import Library, Run, element_type
+from fuser.pipelines.view import View
+
+TO_TORCH = {dtype: getattr(torch, dtype.numpy.name) for dtype in DTYPES}
+FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
+_C: Any = torch._C
+
+
+class Torch(Library):
+    name = "torch"
+    address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
+
+    def key(self, array: Any) -> Hashable:
+        return array.dtype, array.shape, array.stride(), array.data_ptr() & 15, array.get_device()
+
+    def view(self, array: Any) -> View:
+        if array.dtype not in FROM_TORCH:
+            raise ArgumentError(f"tensors of {array.dtype} are not supported")
+        wraps = type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if wraps or array.layout is not torch.strided or array.is_nested or array.is_neg():
+            raise ArgumentError(f"this {type(array).__name__} is not a plain strided tensor")
+        if array.device.type not in ("cuda", "cpu", "meta"):
+            raise ArgumentError(f"tensors on {array.device} are not supported")
+        device = array.get_device() if array.is_cuda else None
+        dtype = FROM_TORCH[array.dtype]
+        return View(dtype, tuple(array.shape), array.stride(), array.data_ptr(), device)
+
+    def adopt(self, array: NDArray[Any]) -> Any:
+        dtype = element_type(array.dtype)
+        strides = [step // dtype.size for step in array.strides]
+        result = torch.empty_strided(array.shape, strides, dtype=TO_TORCH[dtype], device="cpu")
+        np.copyto(self.view(result).numpy(), array)
+        return result
+
+    def allocator(self, layout: View, device: Device) -> Callable[[], Any]:
+        empty = _C._dynamo.guards._empty_strided_cuda
+        return functools.partial(empty, layout.shape, layout.strides, TO_TORCH[layout.dtype])
+
+    def stream(self, device: Device) -> Callable[[], int]:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+        return functools.partial(_C._cuda_getCurrentRawStream, device.index)
+
+    def entered(self, run: Run, device: Device) -> Run:
+        index, context = device.index, device.context
+        torch_device, driver_context = _C._cuda_getDevice, cuda.cuCtxGetCurrent
+
+        def enter(*arrays: Any) -> list[Any]:
+            if torch_device() == index and int(driver_context()[1]) == context:
+                return run(*arrays)
+            with torch.cuda.device(index), device.current():
+                return run(*arrays)
+
+        return enter
+
+
+LIBRARY = Torch()

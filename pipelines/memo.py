@@ -1,0 +1,23 @@
+"""A bounded table for the paths that every call takes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Memo(dict[Hashable, T]):
+    """Reading it is as quick as reading a dict, and takes no lock. The oldest entry leaves first."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._lock = limit, threading.Lock()
+
+    def put(self, key: Hashable, value: T) -> T:
+        with self._lock:
+            self[key] = value
+            if len(self) > self._limit:
+                del self[next(iter(self))]
+        return value
