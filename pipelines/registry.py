@@ -27,7 +27,6 @@ CLEAN_UP = (
     "tensor.fuse_max_sum_exp",
     "tensor.fuse_mean_var",
     "tensor.hoist_reciprocals",
-    "tensor.fold_constants",
     "tensor.cse",
     "tensor.fuse_multiply_adds",
     "tensor.push_gathers",

@@ -1,6 +1,6 @@
 """A division by a value that many elements share becomes one to three multiplications.
 
-    %w = tensor.broadcast %d ...          %r = 1 / %d
+    %w = tensor.broadcast %d ...          %r = tensor.map reciprocal(%d)
     %y = tensor.map div(%x, %w)     ->    %y = %x * broadcast %r
 
 That plain form is for divisors that are rounded themselves and cannot be huge or tiny: a square
@@ -15,6 +15,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 from xdsl.context import Context
@@ -22,7 +23,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from fuser.dialects.dtypes import F32
+from fuser.dialects.dtypes import F32, DType, Number
 from fuser.dialects.index import estimate, product
 from fuser.dialects.tensor.builder import Builder
 from fuser.dialects.tensor.compute import MapOp, ReduceOp
@@ -49,22 +50,39 @@ def _hoist(sensitive: set[SSAValue], b: Builder, op: MapOp) -> Replacement:
         return None
     dtype, shape, wide = op.array.dtype, op.array.shape, op.args[1].owner
     working = F32 if dtype.is_narrow_float else dtype
-    axes: tuple[int, ...] = ()
     if (number := literal(op.args[1])) is not None:
-        divisor = b.constant(number, working)
-    elif isinstance(wide, BroadcastOp):
-        divisor, axes = wide.source, wide.axes
-        run = estimate(product(shape[max(axes, default=-1) + 1 :]))
-        if run < MIN_RUN and not _is_tame(divisor):
+        if not 1 / _far(working) < abs(number) < _far(working):
             return None
-    else:
+        return _times(b, b.cast(op.args[0], working), *_words(number, working), dtype)
+    if not isinstance(wide, BroadcastOp):
         return None
-    x, divisor = b.cast(op.args[0], working), b.cast(divisor, working)
+    divisor, axes = wide.source, wide.axes
     if _is_tame(divisor):
-        return b.map("mul", x, b.broadcast(b.map("div", 1.0, divisor), shape, axes))
-    scale, high, low = (b.broadcast(part, shape, axes) for part in _reciprocal(b, divisor))
-    x = b.map("mul", x, scale)
+        root = operands_of(divisor, "sqrt")
+        inverse = b.map("rsqrt", *root) if root else b.map("reciprocal", divisor)
+        return b.map("mul", op.args[0], b.broadcast(inverse, shape, axes))
+    if estimate(product(shape[max(axes, default=-1) + 1 :])) < MIN_RUN:
+        return None
+    parts = _reciprocal(b, b.cast(divisor, working))
+    scale, high, low = (b.broadcast(part, shape, axes) for part in parts)
+    return _times(b, b.map("mul", b.cast(op.args[0], working), scale), high, low, dtype)
+
+
+def _times(
+    b: Builder, x: SSAValue, high: SSAValue | float, low: SSAValue | float, dtype: DType
+) -> SSAValue:
     return b.cast(b.map("fma", x, high, b.map("mul", x, low)), dtype)
+
+
+def _far(dtype: DType) -> float:
+    """Between this and its inverse, both words of a reciprocal are normal numbers."""
+    return float(2.0 ** (np.finfo(dtype.numpy).maxexp // 2))
+
+
+def _words(divisor: Number, dtype: DType) -> tuple[float, float]:
+    """`high` and `low` as `_reciprocal` makes them, for a literal that needs no scaling."""
+    high = dtype.round((1 - 4 * float(np.finfo(dtype.numpy).eps)) / divisor)
+    return high, float(1 / Fraction(divisor) - Fraction(high))
 
 
 def _reciprocal(b: Builder, divisor: SSAValue) -> tuple[SSAValue, SSAValue, SSAValue]:
@@ -74,8 +92,7 @@ def _reciprocal(b: Builder, divisor: SSAValue) -> tuple[SSAValue, SSAValue, SSAV
     NaN, and a zero keeps its sign. For a divisor of zero or infinity `fmax` drops the NaN excess.
     """
     dtype = dtype_of(divisor)
-    info = np.finfo(dtype.numpy)
-    far, eps = 2.0 ** (info.maxexp // 2), float(info.eps)
+    far, eps = _far(dtype), float(np.finfo(dtype.numpy).eps)
     size = b.map("abs", divisor)
     up = b.map("where", b.map("lt", size, 1 / far), far, b.constant(1, dtype))
     scale = b.map("where", b.map("gt", size, far), 1 / far, up)

@@ -7,12 +7,12 @@ from xdsl.ir import SSAValue
 
 from fuser.dialects.op import Op, ops_in
 from fuser.dialects.tensor.compute import CastOp, MapOp, MatmulOp
-from fuser.passes.tensor.graph import programs
+from fuser.passes.tensor.graph import literal, programs
 
 _STEPS = frozenset((
-    "floor", "ceil", "trunc", "rint", "floordiv", "truncdiv", "mod", "fmod", "sign",
-    "eq", "ne", "lt", "le", "gt", "ge",
+    "floor", "ceil", "trunc", "rint", "floordiv", "truncdiv", "mod", "fmod", "sign", "eq", "ne",
 ))  # fmt: skip
+_ORDERS = frozenset(("lt", "le", "gt", "ge"))
 
 
 def sensitive_values(module: ModuleOp) -> set[SSAValue]:
@@ -26,6 +26,9 @@ def sensitive_values(module: ModuleOp) -> set[SSAValue]:
 
 
 def _is_step(op: Op) -> bool:
+    """A test of the sign is none: no relative error changes it."""
     if isinstance(op, CastOp):
         return op.dtype.kind != "f"
+    if isinstance(op, MapOp) and op.op in _ORDERS:
+        return 0 not in map(literal, op.args)
     return isinstance(op, MapOp) and op.op in _STEPS
