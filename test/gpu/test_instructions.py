@@ -1,0 +1,67 @@
+"""On a GPU, these confirm what the simulator assumes of each instruction and layout."""
+
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import handwritten
+
+from fuser.backend_cuda import build, print_module
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        handwritten.reverse_blocks,
+        handwritten.named_barriers,
+        handwritten.unswitched_sum,
+        handwritten.async_broadcast_add,
+        handwritten.async_ring,
+        handwritten.last_block_sums,
+        handwritten.serial_sum_with_tma_store,
+        handwritten.cluster_rotation,
+        handwritten.specialized_matmul,
+    ],
+)
+def test_synchronisation(make, device):
+    kernel = make()
+    kernel.run(device)
+    assert build(print_module(kernel.module()), "sm_90").cubin
+
+
+@pytest.mark.parametrize("swizzle", [0, 32, 64, 128])
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32])
+def test_tma_load_swizzles(swizzle, dtype, device):
+    handwritten.tma_load(swizzle, dtype).run(device)
+
+
+@pytest.mark.parametrize("corner", [(-3, -8), (9, 88), (30, 0)])
+def test_tma_load_fills_with_zeros(corner, device):
+    handwritten.tma_load(corner=corner).run(device)
+
+
+@pytest.mark.parametrize("swizzle", [32, 64, 128])
+def test_a_swizzle_follows_the_address_and_not_the_row_of_the_box(swizzle, device):
+    handwritten.tma_load(swizzle, lines=3).run(device)
+
+
+@pytest.mark.parametrize("swizzle", [0, 32, 64, 128])
+def test_tma_store_unswizzles_and_clips(swizzle, device):
+    handwritten.tma_store(swizzle).run(device)
+
+
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_stmatrix(count, device):
+    handwritten.stmatrix(count).run(device)
+
+
+@pytest.mark.parametrize("swizzle", [32, 64, 128])
+@pytest.mark.parametrize("majors", list(itertools.product(("k", "mn"), repeat=2)), ids="-".join)
+def test_wgmma_descriptors(majors, swizzle, device):
+    handwritten.wgmma(majors, swizzle).run(device)
+
+
+@pytest.mark.parametrize("n", [8, 72, 256])
+def test_wgmma_fragments(n, device):
+    handwritten.wgmma(n=n, dtype=ml_dtypes.bfloat16).run(device)
