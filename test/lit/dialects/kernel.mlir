@@ -55,8 +55,8 @@ kernel.func @memory(%x: !tensor.array<[n, 8], f32>) grid [n, 1, 1] block [32, 1,
   %narrow = kernel.alloc : !tensor.array<[4], f16, local>
   // CHECK: %flags = kernel.alloc : !tensor.array<[n], i32> zeroed
   %flags = kernel.alloc : !tensor.array<[n], i32> zeroed
-  // CHECK: %value = kernel.load %x[bid.x * 8 + tid.x] at [bid.x, tid.x] if tid.x < 8
-  %value = kernel.load %x[bid.x * 8 + tid.x] at [bid.x, tid.x] if tid.x < 8
+  // CHECK: %value = kernel.load %x[bid.x * 8 + tid.x] if tid.x < 8
+  %value = kernel.load %x[bid.x * 8 + tid.x] if tid.x < 8
   // CHECK: kernel.load %tile[0] of -rank + 1
   %theirs = kernel.load %tile[0] of 1 - rank
   // CHECK: kernel.store %value to %tile[tid.x] via cp.async
