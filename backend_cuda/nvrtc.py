@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from cuda.bindings import nvrtc
 
 from fuser.dialects.errors import FuserError
 
+T = TypeVar("T")
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v", "--no-cache", "--minimal")
 _WITH_OWN_FEATURES = ("sm_90",)
 """Architectures whose instructions, such as wgmma, need the suffix `a`."""
@@ -57,6 +58,20 @@ def build_all(texts: Sequence[str], arch: str) -> list[Binary]:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         built = dict(zip(distinct, pool.map(build, distinct, [arch] * len(distinct)), strict=True))
     return [built[text] for text in texts]
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Starts `work` on a thread of its own. NVRTC lets go of the interpreter while it runs."""
+    pool = ThreadPoolExecutor(1, "fuser-build")
+    future = pool.submit(work)
+    pool.shutdown(wait=False)
+    return future
+
+
+@functools.cache
+def warm_up(arch: str) -> None:
+    """Has NVRTC load and set itself up, while the caller goes on to run the passes."""
+    in_background(lambda: build('extern "C" __global__ void nothing() {}', arch))
 
 
 def to_ptx(text: str, arch: str) -> str:

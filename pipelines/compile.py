@@ -2,49 +2,99 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Callable
-from typing import Any, TypeVar
+import sys
+from typing import TYPE_CHECKING, Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from fuser.backend_cuda import driver
-from fuser.backend_sim import Simulator
+from fuser.backend_cuda import driver, nvrtc
 from fuser.dialects.errors import ArgumentError
+from fuser.dialects.module import to_text
+from fuser.dialects.op import Op, walk
 from fuser.dialects.target import Target, set_target
+from fuser.pipelines import disk
+from fuser.pipelines.executable import Executable
+from fuser.pipelines.memo import Memo
 from fuser.pipelines.pipeline import Pipeline
-from fuser.pipelines.program import CudaProgram, Executable, Program, SimulatedProgram
+from fuser.pipelines.program import CudaProgram, Program, SimulatedProgram
+from fuser.pipelines.registry import PASSES, pass_class
 
-T = TypeVar("T")
-Device = driver.Device | Simulator
+if TYPE_CHECKING:
+    from fuser.backend_sim import Simulator
+
+_executables: Memo[Executable] = Memo(256)
 
 
-def find_device(device: Any) -> Device:
+def find_device(device: Any) -> driver.Device | Simulator:
     """The device meant by "sim", a Simulator, "cuda", "cuda:1", 1, or a `torch.device`."""
-    if isinstance(device, Device):
-        return device
-    if str(device) == "sim":
-        return Simulator()
     if match := re.fullmatch(r"cuda|(?:cuda:)?(\d+)", str(device)):
         return driver.device(None if match[1] is None else int(match[1]))
+    from fuser.backend_sim import Simulator  # A program for a GPU starts sooner without it.
+
+    if isinstance(device, Simulator):
+        return device
+    if device == "sim":
+        return Simulator()
     raise ArgumentError(f'a device is "cuda", "cuda:N", "sim" or a Simulator, not {device!r}')
 
 
 def compile_module(
     module: ModuleOp, device: Any, pipeline: Pipeline | None = None, *, autotune: bool = False
 ) -> Program:
-    """Compiles a module of any level, and leaves it as it is."""
+    """Compiles a module of any level, and leaves it as it is.
+
+    It returns before NVRTC has finished, so the builds of several modules overlap.
+    """
     found = find_device(device)
-    if isinstance(found, Simulator):
-        return SimulatedProgram(_lower(module, found.target, pipeline), found)
+    if not isinstance(found, driver.Device):
+        lowered = (pipeline or Pipeline.default()).run(targeted(module, found.target))
+        return SimulatedProgram(lowered, found)
     return CudaProgram(build_module(module, found.target, pipeline), found)
 
 
-def build_module(module: ModuleOp, target: Target, pipeline: Pipeline | None = None) -> Executable:
-    return Executable.of(_lower(module, target, pipeline))
-
-
-def _lower(module: ModuleOp, target: Target, pipeline: Pipeline | None) -> ModuleOp:
+def targeted(module: ModuleOp, target: Target) -> ModuleOp:
+    """A copy of the module, for a device with these limits."""
     module = module.clone()
     set_target(module, target)
-    return (pipeline or Pipeline.default()).run(module)
+    return module
+
+
+def build_module(module: ModuleOp, target: Target, pipeline: Pipeline | None = None) -> Executable:
+    """Lowers and builds a module, unless a cache has the outcome. This needs no GPU.
+
+    No key can describe the user's own Python. So the passes up to the last one of theirs, or to a
+    manual schedule, always run, and the key is made of the IR that they leave.
+    """
+    module, lines = targeted(module, target), []
+    if pipeline is not None and (cut := _foreign_passes(pipeline)):
+        Pipeline(pipeline.passes[:cut]).run(module)
+        pipeline = Pipeline(pipeline.passes[cut:])
+        lines = [op.where for op in walk(module, Op)]  # A refusal at launch names one of them.
+    passes = "default" if pipeline is None else repr(pipeline.passes)
+    key = disk.key_of(to_text(module), lines, passes, nvrtc.version(), sys.version_info[:2])
+    if (known := _executables.get(key)) is not None:
+        return known
+    if (data := disk.read(key)) is not None:
+        return _executables.put(key, Executable.load(data))
+    nvrtc.warm_up(target.arch)
+    (pipeline or Pipeline.default()).run(module)
+    return _executables.put(key, Executable.of(module, functools.partial(disk.write, key)))
+
+
+def _foreign_passes(pipeline: Pipeline) -> int:
+    """How many passes there are up to the last that the registry does not have."""
+    foreign = [
+        position
+        for position, step in enumerate(pipeline.passes, 1)
+        if step.name not in PASSES or type(step) is not pass_class(step.name)
+    ]
+    return max(foreign, default=0)
+
+
+def clear_cache() -> None:
+    """Forgets compiled programs and tuning results, on disk too. Jitted functions keep theirs."""
+    _executables.clear()
+    nvrtc.build.cache_clear()
+    disk.clear()

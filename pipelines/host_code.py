@@ -98,7 +98,9 @@ class HostCode:
 
     def _allocate(self, owner: str, address: str, allocator: Callable[[Setting], Any]) -> None:
         reader = self._constant(lambda s: s.library.address)
-        self._lines.append(f"{owner} = {self._constant(allocator)}(); {address} = {reader}({owner})")
+        self._lines.append(
+            f"{owner} = {self._constant(allocator)}(); {address} = {reader}({owner})"
+        )
 
     def _empty(self, step: Step) -> None:
         (i,) = step.buffers

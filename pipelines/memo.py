@@ -21,3 +21,7 @@ class Memo(dict[Hashable, T]):
             if len(self) > self._limit:
                 del self[next(iter(self))]
         return value
+
+    def clear(self) -> None:
+        with self._lock:
+            super().clear()

@@ -5,17 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from xdsl.dialects.builtin import ModuleOp
 
-from fuser.backend_cuda import Binary, Source, build_all, driver, launch, print_kernel
+from fuser.backend_cuda import driver, launch
 from fuser.backend_cuda.printer import kernels_of
-from fuser.backend_sim import Simulator
 from fuser.dialects.errors import ArgumentError
-from fuser.dialects.target import Target, target_of
+from fuser.pipelines.executable import Executable
 from fuser.pipelines.host_code import HostCode, Setting
 from fuser.pipelines.libraries import (
     NUMPY,
@@ -30,6 +29,9 @@ from fuser.pipelines.libraries import (
 from fuser.pipelines.memo import Memo
 from fuser.pipelines.plan import Plan
 from fuser.pipelines.view import View, overwritten
+
+if TYPE_CHECKING:
+    from fuser.backend_sim import Simulator
 
 MAX_KEYS = 4096
 """How many kinds of call a program, or a jitted function, has a function ready for."""
@@ -47,13 +49,12 @@ class Call:
     gpu: int | None
 
 
-_keys: dict[type, Callable[[Any], Hashable]] = {}
+_keys: Memo[Callable[[Any], Hashable]] = Memo(MAX_KEYS)
 
 
 def _key(value: Any) -> Hashable:
     library = library_of(value)
-    _keys[type(value)] = type if library is None else library.key
-    return _keys[type(value)](value)
+    return _keys.put(type(value), type if library is None else library.key)(value)
 
 
 class Program:
@@ -177,27 +178,15 @@ class SimulatedProgram(Program):
                 self.simulator.launch(self._kernels[step.kernel], arrays, symbols)
             elif step.action == "empty":
                 (i,) = step.buffers
-                buffers[i] = View.of_type(plan.buffers[i], symbols).allocate()
+                buffers[i] = self.simulator.empty(plan.buffers[i], symbols)
             else:
                 del buffers[step.buffers[0]]
+        for position, i in enumerate(plan.results):
+            if i >= len(arguments):
+                self.simulator.check_written(buffers[i], f"result {position}")
+                made, buffers[i] = buffers[i], View.of_type(plan.buffers[i], symbols).allocate()
+                buffers[i][...] = made
         return [buffers[i] for i in plan.results]
-
-
-@dataclass(frozen=True)
-class Executable:
-    """A lowered module, printed and built. It needs no GPU and holds no IR."""
-
-    plan: Plan
-    target: Target
-    sources: tuple[Source, ...]
-    binaries: tuple[Binary, ...]
-
-    @staticmethod
-    def of(module: ModuleOp) -> Executable:
-        plan, target = Plan.of(module), target_of(module)
-        sources = tuple(map(print_kernel, kernels_of(module)))
-        binaries = build_all([source.unit for source in sources], target.arch)
-        return Executable(plan, target, sources, tuple(binaries))
 
 
 class CudaProgram(Program):

@@ -32,6 +32,9 @@ class Library:
         """An array of this library, on the host, with these elements."""
         return array
 
+    def mark_written(self, array: Any) -> None:
+        """Tells the library that an array of its own was updated in place."""
+
     def address(self, array: Any) -> int:
         """Where element 0 of a GPU array is, for work on this library's stream."""
         raise NotImplementedError

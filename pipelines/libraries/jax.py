@@ -92,7 +92,9 @@ class Jax(Library):
     def allocator(self, layout: View, device: Device) -> Callable[[], Any]:
         if any(layout.strides[axis] != layout.dense_strides[axis] for axis in layout.moving_axes):
             raise ArgumentError("a JAX array is row-major, and a result of this program is not")
-        (place,) = (d for d in jax.local_devices(backend="gpu") if d.local_hardware_id == device.index)
+        (place,) = (
+            d for d in jax.local_devices(backend="gpu") if d.local_hardware_id == device.index
+        )
 
         def empty() -> Any:
             with jax.enable_x64(True):  # Or JAX would allocate 32 bits for a 64-bit type.

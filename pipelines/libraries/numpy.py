@@ -21,7 +21,13 @@ class NumPy(Library):
     name = "numpy"
 
     def key(self, array: Any) -> Hashable:
-        return array.dtype, array.shape, array.strides, array.ctypes.data & 15, array.flags.writeable
+        return (
+            array.dtype,
+            array.shape,
+            array.strides,
+            array.ctypes.data & 15,
+            array.flags.writeable,
+        )
 
     def view(self, array: Any) -> View:
         return strided_view(array, array.ctypes.data, None, array.flags.writeable)

@@ -27,7 +27,10 @@ class Torch(Library):
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 
     def key(self, array: Any) -> Hashable:
-        return array.dtype, array.shape, array.stride(), array.data_ptr() & 15, array.get_device()
+        return (
+            type(array), array.dtype, array.shape, array.stride(), array.data_ptr() & 15,
+            array.device, array.is_neg(),
+        )  # fmt: skip
 
     def view(self, array: Any) -> View:
         if array.dtype not in FROM_TORCH:
@@ -47,6 +50,9 @@ class Torch(Library):
         result = torch.empty_strided(array.shape, strides, dtype=TO_TORCH[dtype], device="cpu")
         np.copyto(self.view(result).numpy(), array)
         return result
+
+    def mark_written(self, array: Any) -> None:
+        torch.autograd.graph.increment_version(array)
 
     def allocator(self, layout: View, device: Device) -> Callable[[], Any]:
         empty = _C._dynamo.guards._empty_strided_cuda

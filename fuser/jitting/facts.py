@@ -1,0 +1,159 @@
+"""Chooses what the next compilation may assume about sizes, strides and integer arguments.
+
+Each of those is a constant until a call changes it. Then it is a symbol with two facts, a divisor
+and a power-of-two bound. A call that breaks a fact loosens it, by enough that the fourth
+compilation has neither left: so changes of one size never cost more than four.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+from fuser.dialects.index import ONE, Expr, const, estimate, symbol
+from fuser.dialects.index.expr import UNBOUNDED
+from fuser.dialects.types import Array
+from fuser.pipelines.view import View
+
+COMPILATIONS = 4
+MOST_DIVISOR = 16
+"""So many elements of any type fill the widest access."""
+USEFUL_DIVISOR = 4
+HEADROOM = 4
+"""A bound that was outgrown is set so many times higher than it has to be."""
+NARROW = 1 << 30
+"""Indices into an array of up to so many elements fit 32 bits, with room for a ragged tile."""
+
+
+def _ceiling(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class _Facts:
+    """Of one number. It is constant if it has no `divisor`, and has no tight `bound` if that is 0.
+
+    Its changes may cause `left` more compilations.
+    """
+
+    value: int
+    left: int = COMPILATIONS - 1
+    divisor: int = 0
+    bound: int = 0
+
+    @property
+    def tight(self) -> int:
+        return (self.divisor != 1) + (self.bound > 0 or not self.divisor)
+
+    def after(self, value: int) -> _Facts:
+        """The facts that hold for `value`, and if they are about a symbol also for its past."""
+        n, left = abs(value), max(self.left - 1, 0)
+        if not self.divisor:
+            if value == self.value:
+                return self
+            past = abs(self.value)
+            divisor = math.gcd(n, past * (past > 1), MOST_DIVISOR)
+            new = _Facts(value, left, divisor, _ceiling(max(n, past)))
+        elif n % self.divisor or 0 < self.bound < n:
+            bound = HEADROOM * _ceiling(n) if 0 < self.bound < n else self.bound
+            new = _Facts(value, left, math.gcd(n, self.divisor), bound)
+        else:
+            return dataclasses.replace(self, value=value)
+        if new.tight > left and new.divisor < USEFUL_DIVISOR:
+            new = dataclasses.replace(new, divisor=1)
+        if new.tight > left:
+            new = dataclasses.replace(new, bound=0)
+        return dataclasses.replace(new, divisor=1) if new.tight > left else new
+
+
+class History:
+    """The calls that one family of arguments has been compiled for."""
+
+    def __init__(self, dynamic: bool | None) -> None:
+        self._dynamic = dynamic
+        self._facts: dict[Hashable, _Facts] = {}
+        self._symbols: dict[_Facts, Expr] = {}
+
+    def describe(
+        self, views: Mapping[int, View], integers: Mapping[int, int]
+    ) -> tuple[dict[int, Array], dict[int, Expr]]:
+        """The types of the arrays and the values of the integers, for compiling this call.
+
+        Numbers with the same value and the same facts share a symbol.
+        """
+        self._symbols = {}
+        sizes = {
+            i: [self._learn((i, axis), n, bool(self._dynamic)) for axis, n in enumerate(view.shape)]
+            for i, view in views.items()
+        }
+        growth = min(map(_growth, sizes.values()), default=NARROW)
+        types = {}
+        for i, view in views.items():
+            shape = [self._spell(facts, growth) for facts in sizes[i]]
+            strides = self._strides(i, view, shape, growth)
+            types[i] = Array.of(shape, view.dtype, strides, view.align)
+        values = {i: self._spell(self._learn(i, n), growth) for i, n in integers.items()}
+        return types, values
+
+    def has_changed(self, position: int, value: int) -> bool:
+        """Whether an integer is a symbol, or would be one if it were not so large."""
+        facts = self._facts[position]
+        return bool(facts.divisor) if abs(value) <= UNBOUNDED else facts.value != value
+
+    def _learn(self, name: Hashable, value: int, at_once: bool = False) -> _Facts:
+        old, n = self._facts.get(name), abs(value)
+        if self._dynamic is False or not 0 < n <= UNBOUNDED:
+            self._facts.setdefault(name, _Facts(value))
+            return _Facts(value)
+        if old is None:
+            new = _Facts(value)
+            if at_once and n > 1:
+                new = _Facts(value, divisor=math.gcd(n, MOST_DIVISOR), bound=_ceiling(n))
+        elif n == 1 and old.value != value and old.left > old.tight:
+            # A size of 1 takes an axis away, which is worth a compilation while there are enough.
+            self._facts[name] = dataclasses.replace(old, left=old.left - 1)
+            return _Facts(value)
+        else:
+            new = old.after(value)
+        self._facts[name] = new
+        return new
+
+    def _spell(self, facts: _Facts, growth: float) -> Expr:
+        if not facts.divisor:
+            return const(facts.value)
+        facts = dataclasses.replace(facts, left=0)
+        if facts not in self._symbols:
+            n, unit = abs(facts.value), facts.divisor
+            bound = facts.bound or (_ceiling(int(n * growth) + 1) // 2 if growth > 2 else UNBOUNDED)
+            count = symbol(f"s{len(self._symbols)}", 1, bound // unit, n // unit)
+            self._symbols[facts] = count * (unit if facts.value > 0 else -unit)
+        return self._symbols[facts]
+
+    def _strides(self, position: int, view: View, shape: list[Expr], growth: float) -> list[Expr]:
+        """A stride that steps just over the axes inside it is their product, whatever they are."""
+        steps = view.facts.strides
+        strides: list[Expr] = list(steps)
+        inside = ONE
+        for axis in sorted(reversed(range(len(shape))), key=lambda a: _order(view, steps, a)):
+            step = estimate(steps[axis])
+            if axis not in view.moving_axes or abs(step) == estimate(inside):
+                strides[axis] = inside if step >= 0 else -inside
+            elif step:
+                facts = self._learn((position, axis, "stride"), step, bool(self._dynamic))
+                strides[axis] = self._spell(dataclasses.replace(facts, bound=0), growth)
+            if step:
+                inside = strides[axis] * shape[axis] * (1 if step > 0 else -1)
+        return strides
+
+
+def _order(view: View, steps: tuple[Expr, ...], axis: int) -> int:
+    return 0 if view.is_empty else abs(estimate(steps[axis]))
+
+
+def _growth(sizes: list[_Facts]) -> float:
+    """How many times each size without a tight bound can grow before 32 bits are too few."""
+    loose = sum(1 for facts in sizes if facts.divisor and not facts.bound)
+    elements = math.prod(facts.bound or facts.value or 1 for facts in sizes)
+    return float((NARROW / elements) ** (1 / loose)) if loose else NARROW / elements

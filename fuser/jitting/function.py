@@ -1,0 +1,244 @@
+"""A jitted function. A warm call makes a key of its arguments, looks it up and launches."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import functools
+import logging
+import threading
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, overload
+
+from fuser.backend_cuda import driver
+from fuser.dialects.errors import ArgumentError
+from fuser.jitting.arguments import KEYS, Arguments, key_of
+from fuser.jitting.facts import History
+from fuser.jitting.launches import UNKNOWN, Choice, Launch, launch_of
+from fuser.jitting.variant import Variant, specialize
+from fuser.pipelines.compile import compile_module, find_device
+from fuser.pipelines.libraries import Staged, view_of
+from fuser.pipelines.memo import Memo
+from fuser.pipelines.pipeline import Pipeline
+from fuser.pipelines.program import MAX_KEYS, Program
+from fuser.tracing.session import ACTIVE, where
+
+if TYPE_CHECKING:
+    from fuser.backend_sim import Simulator
+    from fuser.jitting.explanation import Explanation
+    from fuser.jitting.lowered import Lowered
+
+MAX_VARIANTS = 256
+"""How many families of arguments a function remembers, and how many variants of each."""
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    variant: Variant
+    program: Program
+    constants: Sequence[Any]
+
+
+@dataclass(frozen=True)
+class _Family:
+    history: History
+    compiled: collections.deque[_Compiled] = field(
+        default_factory=lambda: collections.deque(maxlen=MAX_VARIANTS)
+    )
+
+    def find(self, call: Arguments) -> _Compiled | None:
+        """The oldest variant that fits, since it has the most facts."""
+        return next((c for c in self.compiled if c.variant.match(call) is not None), None)
+
+
+class Jitted:
+    """What `fuser.jit` returns. `compilations` counts the variants that its calls have needed."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        dynamic: bool | None,
+        device: Any,
+        pipeline: Pipeline | None,
+        autotune: bool,
+    ) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self.compilations = 0
+        self._fn, self._dynamic, self._device = fn, dynamic, device
+        self._pipeline, self._autotune = pipeline, autotune
+        self._launches: Memo[Launch] = Memo(MAX_KEYS)
+        self._families: Memo[_Family] = Memo(MAX_VARIANTS)
+        self._lock = threading.RLock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            key = [KEYS[type(arg)](arg) for arg in args]
+            launch = self._launches[(*key, key_of(kwargs), ...) if kwargs else tuple(key)]
+        except Exception:  # The key is new; or an argument has none, and is about to be refused.
+            pass
+        else:
+            result = launch((*args, *kwargs.values()) if kwargs else args)
+            if result is not UNKNOWN:
+                return result
+        return self._first_call(args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
+        """The IR, the CUDA and the kernels that a call with these arguments runs. Needs no GPU."""
+        from fuser.jitting.lowered import Lowered
+
+        with self._lock, _at_the_callers_line():
+            call = Arguments(args, kwargs)
+            family = self._family(call)
+            found, history = family.find(call), copy.deepcopy(family.history)
+            variant = found.variant if found else specialize(self._fn, call, history)
+            if (self._device is None or _is_cuda(self._device)) and not driver.device_count():
+                return Lowered(variant, call, find_device("sim"), self._pipeline, False)
+            return Lowered(variant, call, self._place(call), self._pipeline, self._autotune)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """Describes each kernel. With a GPU it times them too, on buffers of its own."""
+        from fuser.jitting.explanation import explain
+
+        return explain(self.lower(*args, **kwargs))
+
+    def check(self, /, *args: Any, **kwargs: Any) -> None:
+        """Raises unless the sanitizer finds nothing and the results are close to float64's.
+
+        It works on copies, so the arguments stay as they are.
+        """
+        from fuser.jitting.checking import check
+
+        check(self.lower(*args, **kwargs))
+
+    def _first_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if ACTIVE.get() is not None:  # The caller is being traced, and this becomes part of it.
+            return self._fn(*args, **kwargs)
+        with self._lock, _at_the_callers_line():
+            call = Arguments(args, kwargs)
+            family = self._families.put(call.family, self._family(call))
+            compiled = family.find(call) or self._compile(call, family)
+            variant, program, constants = compiled.variant, compiled.program, compiled.constants
+            operands = [call.leaves[i] for i in variant.specs]
+            run = program.bind(*operands, *constants, symbols=variant.match(call))
+            entry = launch = launch_of(variant, run, len(program.plan.results), constants, call)
+            key = (*map(key_of, args), *([key_of(kwargs), ...] if kwargs else []))
+            if Choice.is_needed(variant, call):
+                known = self._launches.get(key)
+                entry = choice = known if isinstance(known, Choice) else Choice(call)
+                choice.add(variant, call, launch)
+            self._launches.put(key, entry)
+        return launch(call.leaves)
+
+    def _family(self, call: Arguments) -> _Family:
+        return self._families.get(call.family) or _Family(History(self._dynamic))
+
+    def _compile(self, call: Arguments, family: _Family) -> _Compiled:
+        variant = specialize(self._fn, call, family.history)
+        device, constants = self._place(call), variant.traced.constants
+        views = [view_of(constant) for constant in constants]
+        if isinstance(device, driver.Device) and (
+            call.gpu is not None or any(view.device is not None for view in views)
+        ):
+            constants = tuple(
+                Staged.upload(view, device) if view.device is None else constant
+                for constant, view in zip(constants, views, strict=True)
+            )
+        module = variant.traced.module
+        program = compile_module(module, device, self._pipeline, autotune=self._autotune)
+        family.compiled.append(_Compiled(variant, program, constants))
+        self.compilations += 1
+        return family.compiled[-1]
+
+    def _place(self, call: Arguments) -> driver.Device | Simulator:
+        """The device that was asked for; or else where the arrays are, any GPU, the simulator."""
+        if call.gpu is not None and str(self._device) in ("None", "cuda"):
+            return driver.device(call.gpu)
+        if self._device is None and not driver.device_count():
+            _say_that_the_simulator_runs()
+            return find_device("sim")
+        device = find_device("cuda" if self._device is None else self._device)
+        if isinstance(device, driver.Device) and call.gpu not in (None, device.index):
+            raise ArgumentError(f"the function is for {device}; its arrays are on cuda:{call.gpu}")
+        return device
+
+
+def _is_cuda(device: Any) -> bool:
+    return isinstance(device, int) or str(device).startswith("cuda")
+
+
+@functools.cache
+def _say_that_the_simulator_runs() -> None:
+    notice = "fuser found no GPU, so kernels run in its simulator: it is slow, and checks them"
+    logging.getLogger("fuser").warning(notice)
+
+
+@contextlib.contextmanager
+def _at_the_callers_line() -> Iterator[None]:
+    try:
+        yield
+    except ArgumentError as error:
+        raise ArgumentError(error.message, error.where or where()) from None
+
+
+@overload
+def jit(
+    fn: Callable[..., Any],
+    *,
+    schedule: Any = None,
+    dynamic: bool | None = None,
+    device: Any = None,
+    pipeline: Pipeline | None = None,
+    autotune: bool = False,
+) -> Jitted: ...
+
+
+@overload
+def jit(
+    *,
+    schedule: Any = None,
+    dynamic: bool | None = None,
+    device: Any = None,
+    pipeline: Pipeline | None = None,
+    autotune: bool = False,
+) -> Callable[[Callable[..., Any]], Jitted]: ...
+
+
+def jit(
+    fn: Callable[..., Any] | None = None,
+    *,
+    schedule: Any = None,
+    dynamic: bool | None = None,
+    device: Any = None,
+    pipeline: Pipeline | None = None,
+    autotune: bool = False,
+) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
+    """Compiles a NumPy function into fused kernels, when it is called. It works as a decorator.
+
+    `schedule` is a function of a `fuser.Schedule`, or a `fuser.MatmulSchedule`. With `dynamic`,
+    sizes are symbolic from the first call on; with `dynamic=False`, never. `device` is "cuda",
+    "cuda:N", "sim" or a `fuser.Simulator`. `autotune` times a few schedules and keeps the best.
+    """
+    with _at_the_callers_line():
+        if fn is not None and not callable(fn):
+            raise ArgumentError(f"jit takes a function, not {fn!r}")
+        if schedule is not None and not callable(schedule):
+            raise ArgumentError(f"a schedule is a function of a fuser.Schedule, not {schedule!r}")
+        if dynamic not in (None, True, False):
+            raise ArgumentError(f"dynamic is True, False or None, not {dynamic!r}")
+        if pipeline is not None and not isinstance(pipeline, Pipeline):
+            raise ArgumentError(f"a pipeline is a fuser.Pipeline, not {pipeline!r}")
+        if device is not None and not _is_cuda(device):
+            device = find_device(device)
+        if schedule is not None:
+            pipeline = (pipeline or Pipeline.default()).with_schedule(schedule)
+
+    def decorate(fn: Callable[..., Any]) -> Jitted:
+        return Jitted(fn, dynamic, device, pipeline, autotune)
+
+    return decorate if fn is None else decorate(fn)

@@ -1,0 +1,108 @@
+"""A traced form of a function, with the facts that a call must have to use it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fuser.dialects.dtypes import I64
+from fuser.dialects.errors import TraceError
+from fuser.dialects.index import Expr, evaluate, stride_of
+from fuser.dialects.op import Op, walk
+from fuser.dialects.tensor.compute import SizeOp
+from fuser.dialects.types import Array, ArrayType
+from fuser.jitting.arguments import Arguments, aliases
+from fuser.jitting.facts import History
+from fuser.pipelines.libraries import facts_of
+from fuser.pipelines.plan import fits, solve
+from fuser.tracing import Spec, Traced, trace
+
+_RUN_TIME_INTEGER = Spec(Array.of([], I64, memory="value"), weak=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """By the position of a leaf: the `specs` of the program's arguments, and other `integers`."""
+
+    traced: Traced
+    specs: Mapping[int, Spec]
+    integers: Mapping[int, Expr]
+    aliases: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def written(self) -> list[int]:
+        """The leaves that the function updates."""
+        operands = list(self.specs)
+        return [operands[k] for k in self.traced.written]
+
+    def match(self, call: Arguments) -> dict[str, int] | None:
+        """The value of each symbol in this call, if all facts hold in it."""
+        types = [self.specs[i].array for i in call.views]
+        views = list(call.views.values())
+        values = solve(types, views, {})
+        exprs = [e for array in types for e in (*array.shape, *array.strides)]
+        for i, n in call.integers.items():
+            if i in self.integers:
+                exprs.append(self.integers[i])
+                for v in self.integers[i].vars:
+                    values.setdefault(v.name, n // int(stride_of(self.integers[i], v)))  # type: ignore[arg-type]
+                if evaluate(self.integers[i], values) != n:
+                    return None
+            elif I64.round(n) != n:
+                return None
+        symbols = {v for e in exprs for v in e.vars}
+        holds = (
+            all(v.lo <= values[v.name] <= v.hi for v in symbols)
+            and all(fits(array, view, values) for array, view in zip(types, views, strict=True))
+            and (symbols or [array.align for array in types] == [view.align for view in views])
+            and all(evaluate(condition, values) for condition in self.traced.conditions)
+            and aliases(call.leaves, list(call.views), self.written) == self.aliases
+        )
+        return values if holds else None
+
+
+def specialize(fn: Callable[..., Any], call: Arguments, history: History) -> Variant:
+    """Traces `fn` under the facts that `history` chooses for this call."""
+    types, integers = history.describe(call.views, call.integers)
+    specs = {**{i: Spec(array) for i, array in types.items()}, **call.numbers}
+    variant = _trace(fn, call, specs, integers)
+    if plain := _plain_integers(variant, history, call):
+        with contextlib.suppress(TraceError):  # The function asked what a symbol's range answered.
+            others = {i: e for i, e in integers.items() if i not in plain}
+            variant = _trace(fn, call, specs | dict.fromkeys(plain, _RUN_TIME_INTEGER), others)
+    if pairs := aliases(call.leaves, list(call.views), variant.written):
+        specs, order = dict(variant.specs), list(variant.specs)
+        for i, first in pairs:
+            specs[i] = Spec(specs[first].array, same_as=order.index(first))
+        variant = dataclasses.replace(_trace(fn, call, specs, variant.integers), aliases=pairs)
+    return variant
+
+
+def _trace(
+    fn: Callable[..., Any], call: Arguments, specs: Mapping[int, Spec], integers: Mapping[int, Expr]
+) -> Variant:
+    args, kwargs = call.replaced({**specs, **integers})
+    return Variant(trace(fn, args, kwargs, facts_of), dict(sorted(specs.items())), integers)
+
+
+def _plain_integers(variant: Variant, history: History, call: Arguments) -> list[int]:
+    """The integers that have changed and are only computed with, such as a seed or a step count."""
+    changed = [i for i, n in call.integers.items() if history.has_changed(i, n)]
+    if not changed:
+        return []
+    exprs = list(variant.traced.conditions)
+    for op in walk(variant.traced.module, Op):
+        if not isinstance(op, SizeOp):
+            exprs += op.exprs()
+        for value in op.results:
+            exprs += value.type.data.shape if isinstance(value.type, ArrayType) else ()
+    shaping = {v for e in exprs for v in e.vars}
+    return [
+        i
+        for i in changed
+        if shaping.isdisjoint(variant.integers[i].vars)
+        and I64.round(call.integers[i]) == call.integers[i]
+    ]

@@ -1,0 +1,110 @@
+"""The disk cache: a folder of files, each named by the digest of all that shaped its content.
+
+A file starts with a checksum and appears by a rename, so a reader gets a whole entry or none. The
+cache only saves time: whatever goes wrong with the folder counts as a miss.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+
+from fuser.dialects.errors import ArgumentError
+
+DEFAULT_MEGABYTES = 1024
+_CHECKSUM = hashlib.sha256().digest_size
+_SWEEPS = 16
+"""A process measures the folder at its first write, and then each time it has added 1/16 of it."""
+
+_unswept: dict[Path, int] = {}
+_lock = threading.Lock()
+
+
+def folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(base, "fuser")
+
+
+def limit() -> int:
+    """The most bytes that the folder may hold."""
+    text = os.environ.get("FUSER_CACHE_MB", "").strip() or str(DEFAULT_MEGABYTES)
+    if not text.isdecimal():
+        raise ArgumentError(f"FUSER_CACHE_MB must be a whole number of megabytes, not {text!r}")
+    return int(text) << 20
+
+
+@functools.cache
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for parent, folders, files in os.walk(Path(__file__).parents[1], followlinks=True):
+        folders[:] = sorted(name for name in folders if name != "__pycache__")
+        for name in sorted(files):
+            if name.endswith(".py"):
+                digest.update(Path(parent, name).read_bytes())
+    return digest.hexdigest()
+
+
+def key_of(*parts: object) -> str:
+    """A name for what this version of fuser makes of `parts`, whose reprs must say all."""
+    return hashlib.sha256(ascii((_source_digest(), *parts)).encode()).hexdigest()
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
+
+
+def read(key: str) -> bytes | None:
+    if not limit():
+        return None
+    path = folder() / key
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    content = data[_CHECKSUM:]
+    return content if data[:_CHECKSUM] == _checksum(key, content) else None
+
+
+def write(key: str, content: bytes) -> None:
+    place, most = folder(), limit()
+    if len(content) > most // 2:
+        return
+    with contextlib.suppress(OSError):
+        place.mkdir(0o700, parents=True, exist_ok=True)
+        _make_room(place, len(content), most)
+        with tempfile.NamedTemporaryFile(dir=place) as file:
+            file.write(_checksum(key, content) + content)
+            file.flush()
+            os.replace(file.name, place / key)
+
+
+def _make_room(place: Path, size: int, most: int) -> None:
+    """Removes the files that were used longest ago, and with them any that a kill left behind."""
+    spare = most // _SWEEPS
+    with _lock:
+        _unswept[place] = _unswept.get(place, spare) + size + _CHECKSUM
+        if _unswept[place] <= spare:
+            return
+        _unswept[place] = 0
+    files = []
+    for path in place.iterdir():
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            files.append((status.st_mtime_ns, status.st_size, path))
+    total = size + _CHECKSUM + spare
+    for _, taken, path in sorted(files, reverse=True):
+        total += taken
+        if total > most:
+            path.unlink(missing_ok=True)
+
+
+def clear() -> None:
+    shutil.rmtree(folder(), ignore_errors=True)
