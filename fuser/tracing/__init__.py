@@ -1,10 +1,8 @@
 """Turns a NumPy function into a tensor-level program, by running it on stand-ins."""
 
-from fuser.tracing import contractions, creation, elementwise, indexing, reductions, shapes
+# Importing a module of NumPy functions registers them.
+from fuser.tracing import contractions, derived, indexing, reductions  # noqa: F401
 from fuser.tracing.trace import Spec, Traced, trace
 from fuser.tracing.tree import leaves, map_leaves
 
-__all__ = [
-    "Spec", "Traced", "contractions", "creation", "elementwise", "indexing", "leaves",
-    "map_leaves", "reductions", "shapes", "trace",
-]  # fmt: skip
+__all__ = ["Spec", "Traced", "leaves", "map_leaves", "trace"]

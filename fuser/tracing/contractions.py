@@ -124,8 +124,14 @@ def _vdot(a: Any, b: Any) -> Tracer:
 
 
 @implements(np.vecdot)
-def _vecdot(x1: Any, x2: Any) -> Any:
-    return _matmul(as_tracer(x1)[..., None, :], as_tracer(x2)[..., None])[..., 0, 0][()]
+def _vecdot(x1: Any, x2: Any, axis: int = -1) -> Any:
+    a, b = (as_tracer(x).transpose(_last(axis, as_tracer(x).ndim)) for x in (x1, x2))
+    return _matmul(a[..., None, :], b[..., None])[..., 0, 0][()]
+
+
+def _last(axis: int, rank: int) -> list[int]:
+    """The order of axes in which this one comes last."""
+    return sorted(range(rank), key=normalize_axis_tuple(axis, rank).__contains__)
 
 
 def _labels(term: str, spare: int) -> list[Any]:

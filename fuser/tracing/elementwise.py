@@ -26,7 +26,8 @@ from fuser.tracing.promotion import (
     widen,
 )
 from fuser.tracing.session import broadcast, broadcast_shapes, builder
-from fuser.tracing.stand_in import IMPLEMENTATIONS, implements
+from fuser.tracing.stand_in import IMPLEMENTATIONS, UNKNOWN, implements
+from fuser.tracing.storage import Storage
 from fuser.tracing.tracer import Tracer
 
 _LONGEST_POWER = 8
@@ -157,18 +158,19 @@ def _compare_integers(op: str, operands: list[Any], dtypes: list[DType]) -> SSAV
     return apply("where", negative, bool(compute(op, *answer)), unsigned)
 
 
-def _evaluate(ufunc: np.ufunc, operands: list[Any], dtype: DType | None) -> SSAValue:
+def _evaluate(ufunc: np.ufunc, operands: list[Any], dtype: Any = None) -> SSAValue:
     if ufunc not in _UFUNCS:
-        raise TypeError("it cannot be traced; compute it outside, and pass the result in")
-    *dtypes, result = loop_dtypes(ufunc, operands, dtype)
+        raise TypeError(f"it {UNKNOWN}")
+    *dtypes, result = loop_dtypes(ufunc, operands, None if dtype is None else dtype_from(dtype))
     recipe = _UFUNCS[ufunc]
     if ufunc in _COMPARISONS and dtypes[0].kind in "iu":
         return _compare_integers(str(recipe), operands, dtypes)
-    values = [as_value(x, d) for x, d in zip(operands, dtypes, strict=True)]
     value = None
     if recipe == "pow" and is_number(operands[1]):
-        value = _literal_power(values[0], operands[1])
+        value = _literal_power(as_value(operands[0], dtypes[0]), operands[1])
     if value is None:
+        shape = broadcast_shapes(*(x.place.shape for x in operands if not is_number(x)))
+        values = [as_value(x, d, shape) for x, d in zip(operands, dtypes, strict=True)]
         value = apply(recipe, *values) if isinstance(recipe, str) else recipe(*values)
     return builder().cast(value, result)
 
@@ -179,14 +181,13 @@ def _call(
     *args: Any,
     out: tuple[Any, ...] | None = None,
     where: Any = True,
-    dtype: Any = None,
     casting: str = "same_kind",
+    **options: Any,
 ) -> Any:
     if ufunc in IMPLEMENTATIONS:
-        result = IMPLEMENTATIONS[ufunc](*args, **({} if dtype is None else {"dtype": dtype}))
+        result = IMPLEMENTATIONS[ufunc](*args, **options)
     else:
-        wanted = None if dtype is None else dtype_from(dtype)
-        result = Tracer(_evaluate(ufunc, [as_operand(x) for x in args], wanted))
+        result = Tracer(_evaluate(ufunc, [as_operand(x) for x in args], **options))
     if out is None:
         return result
     for target, part in zip(out, result if ufunc.nout > 1 else [result], strict=True):
@@ -247,7 +248,7 @@ def where(condition: Any, *choices: Any) -> Tracer:
     values = [
         builder().constant(x, dtype) if is_number(x) else as_value(x, dtype) for x in operands
     ]
-    return Tracer(apply("where", as_value(condition, BOOL), *values))
+    return Tracer(Storage(apply("where", as_value(condition, BOOL), *values)))
 
 
 @implements(np.select)

@@ -16,10 +16,12 @@ from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import BOOL, I32, I64
 from fuser.dialects.index import ONE, ZERO, Expr, ceildiv, estimate, maximum, product
+from fuser.dialects.reducers import REDUCERS
 from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.tensor.composite import keep_last, wrap_index
+from fuser.dialects.types import dtype_of
 from fuser.tracing.elementwise import apply, fit
-from fuser.tracing.promotion import as_operand, as_tracer, as_value, check_cast, is_array
+from fuser.tracing.promotion import as_operand, as_tracer, as_value, check_cast, is_array, widen
 from fuser.tracing.session import (
     Shape,
     broadcast,
@@ -35,6 +37,10 @@ from fuser.tracing.stand_in import StandIn, implements
 from fuser.tracing.storage import Place, Storage, unknown_strides
 from fuser.tracing.tracer import Tracer
 from fuser.tracing.tree import leaves
+
+_COMBINERS: dict[np.ufunc, str] = {
+    np.add: "sum", np.multiply: "prod", np.maximum: "max", np.minimum: "min",
+}  # fmt: skip
 
 
 @dataclass
@@ -235,28 +241,43 @@ def _assign_where(x: Tracer, items: tuple[Any, ...], position: int, source: Any)
 
 @implements("at")
 def _at(ufunc: np.ufunc, a: Any, key: Any, source: Any) -> None:
-    combine = {np.add: "add", np.maximum: "max"}.get(ufunc)
-    if not isinstance(a, Tracer) or combine is None or a.place.dtype not in (I32, I64):
-        raise TypeError(
-            "only np.add.at and np.maximum.at on a traced int32 or int64 array can be traced; "
-            "for floats, compare the indices with an arange and sum"
-        )
+    if not isinstance(a, Tracer):
+        raise TypeError("it cannot update a constant; make one with np.zeros_like")
+    if ufunc not in _COMBINERS:
+        raise TypeError(f"only these can be traced: {', '.join(u.__name__ for u in _COMBINERS)}")
     check_cast(as_operand(source), a.place.dtype, "same_kind")
-    found = _select(a, key)
+    b, found, reducer = builder(), _select(a, key), _COMBINERS[ufunc]
+    op = REDUCERS[reducer].folds[0]
     target, value = Tracer(found.view), fit(source, a.place.dtype, found.shape)
-    if found.arrays:
-        target.assign(builder().scatter(target.value, value, found.indices(), combine))
-    else:
-        target.assign(apply(combine, target.value, value))
+    if found.arrays and op in ("add", "max") and a.place.dtype in (I32, I64):
+        return target.assign(b.scatter(target.value, value, found.indices(), op))
+    value = _collect(reducer, found, widen(value)) if found.arrays else widen(value)
+    return target.assign(b.cast(apply(op, widen(target.value), value), a.place.dtype))
+
+
+def _collect(reducer: str, found: _Selection, updates: SSAValue) -> SSAValue:
+    """For each element of the view, the reduction of its updates. It compares with all indices."""
+    b, rank = builder(), len(found.view.shape)
+    shape = (*found.view.shape, *found.inner)
+    inner = list(range(rank, len(shape)))
+    rest = [axis for axis in range(rank) if axis not in found.arrays]
+    updates = b.broadcast(updates, shape, [*rest[: found.at], *inner, *rest[found.at :]])
+    nothing = REDUCERS[reducer].identity([dtype_of(updates)])[0]
+    for axis, index in found.arrays.items():
+        hits = b.map("eq", b.broadcast(index, shape, inner), b.iota(shape, axis))
+        updates = b.map("where", hits, updates, nothing)
+    return b.reduce(reducer, updates, inner)[0] if inner else updates
 
 
 @implements(np.take)
 def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Any:
     x = as_tracer(a).ravel() if axis is None else as_tracer(a)
+    if mode not in ("raise", "clip", "wrap"):
+        raise ValueError("the mode must be raise, clip or wrap")
     if mode != "raise":
         n: Any = x.shape[axis or 0]
         wide = as_tracer(indices).astype(np.int64)
-        indices = {"clip": lambda: np.clip(wide, 0, n - 1), "wrap": lambda: wide % n}[mode]()
+        indices = np.clip(wide, 0, n - 1) if mode == "clip" else wide % n
     return Tracer(along(x, axis or 0, indices).value)
 
 

@@ -14,7 +14,7 @@ from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import BY_NUMPY, F16, F32, I64, DType
 from fuser.dialects.types import Array, array_of
-from fuser.tracing.session import builder, current
+from fuser.tracing.session import Shape, builder, current
 from fuser.tracing.size import Size
 from fuser.tracing.stand_in import StandIn
 from fuser.tracing.tracer import Tracer
@@ -92,11 +92,12 @@ def _extra_argument(key: object, array: Any, type: Array) -> SSAValue:
     return session.constant_values[key]
 
 
-def as_value(x: Any, dtype: DType) -> SSAValue:
-    """`x` converted to `dtype`. A Python int that it cannot hold is refused, as in NumPy."""
+def as_value(x: Any, dtype: DType, shape: Shape = ()) -> SSAValue:
+    """`x` as a `dtype`. A Python number fills `shape`; an int too large is refused, as in NumPy."""
     if not is_number(x):
         return builder().cast(as_tracer(x).value, dtype)
-    return builder().constant(np.array(x, dtype.numpy).item() if dtype.kind != "f" else x, dtype)
+    number = x if dtype.kind == "f" else np.array(x, dtype.numpy).item()
+    return builder().constant(number, dtype, shape)
 
 
 def widen(x: SSAValue) -> SSAValue:

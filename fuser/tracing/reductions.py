@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from fuser.dialects.reducers import REDUCERS, identity_of
 from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.types import dtype_of
 from fuser.tracing.elementwise import apply, copyto
-from fuser.tracing.promotion import as_tracer, as_value, dtype_from, widen
+from fuser.tracing.promotion import as_tracer, as_value, dtype_from, loop_dtypes, widen
 from fuser.tracing.session import broadcast, builder, is_equal
 from fuser.tracing.stand_in import IMPLEMENTATIONS, implements
 from fuser.tracing.tracer import Tracer
@@ -38,8 +38,12 @@ def _count(x: Tracer, axes: Sequence[int]) -> Expr:
     return product(x.place.shape[axis] for axis in axes)
 
 
-def _number(size: Expr, dtype: DType) -> SSAValue:
-    b = builder()
+def _chosen(x: Tracer, axes: Sequence[int], where: Any, dtype: DType) -> SSAValue:
+    """How many elements a reduction takes."""
+    if where is not True:
+        mask = Tracer(broadcast(as_value(where, BOOL), x.place.shape))
+        return as_value(_reduce(np.add, mask, axes), dtype)
+    b, size = builder(), _count(x, axes)
     return b.constant(int(size), dtype) if isinstance(size, Const) else b.cast(b.size(size), dtype)
 
 
@@ -53,7 +57,7 @@ def _accumulator(ufunc: np.ufunc, x: Tracer, dtype: Any) -> tuple[str, DType]:
     """The reducer that `ufunc` stands for, and the dtype of its result."""
     if ufunc not in _REDUCERS:
         names = ", ".join(known.__name__ for known in _REDUCERS)
-        raise TypeError(f"only these ufuncs can reduce or accumulate: {names}")
+        raise TypeError(f"in this form, only these ufuncs can be traced: {names}")
     natural = x.place.dtype
     if ufunc in (np.logical_or, np.logical_and):
         natural = BOOL
@@ -70,6 +74,30 @@ def _store(result: Tracer, out: Any) -> Any:
     return target
 
 
+def _extreme_of_numbers(ufunc: np.ufunc, x: Any, axis: Any, keepdims: bool) -> Any:
+    """NaN only where there is nothing else."""
+    if x.place.dtype.kind != "f":
+        return ufunc.reduce(x, axis, keepdims=keepdims)
+    worst = identity_of(_REDUCERS[ufunc], x.place.dtype)
+    best = ufunc.reduce(np.where(np.isnan(x), worst, x), axis, keepdims=keepdims)
+    return np.where(np.isnan(x).all(axis, keepdims=keepdims), math.nan, best)
+
+
+def _log_sum_exp(x: Tracer, axis: Any, keepdims: bool) -> Tracer:
+    result, axes = loop_dtypes(np.exp, [x], None)[0], _axes(x, axis)
+    top, total = builder().reduce("max_sum_exp", _floats(x, result), axes)
+    value = apply("where", apply("isinf", top), top, apply("add", top, apply("log", total)))
+    return _finish(value, result, x, axes, keepdims)
+
+
+_COMPOSED: dict[np.ufunc, Callable[[Any, Any, bool], Any]] = {
+    np.fmax: functools.partial(_extreme_of_numbers, np.maximum),
+    np.fmin: functools.partial(_extreme_of_numbers, np.minimum),
+    np.logaddexp: _log_sum_exp,
+    np.logical_xor: lambda x, axis, keep: np.count_nonzero(x, axis, keepdims=keep) % 2 == 1,
+}
+
+
 @implements("reduce")
 def _reduce(
     ufunc: np.ufunc,
@@ -82,6 +110,8 @@ def _reduce(
     where: Any = True,
 ) -> Any:
     x = as_tracer(a)
+    if ufunc in _COMPOSED and dtype is None and initial is None and where is True:
+        return _store(_COMPOSED[ufunc](x, axis, keepdims), out)
     (reducer, result), axes = _accumulator(ufunc, x, dtype), _axes(x, axis)
     op, value = REDUCERS[reducer].folds[0], widen(as_value(x, result))
     lacks_identity = ufunc.identity is None and initial is None
@@ -134,11 +164,7 @@ def _mean(
 ) -> Tracer:
     result, axes = _float_dtype(a, dtype), _axes(a, axis)
     total = _reduce(np.add, Tracer(_floats(a, result)), axes, where=where).value
-    if where is True:
-        count = _number(_count(a, axes), dtype_of(total))
-    else:
-        mask = Tracer(broadcast(as_value(where, BOOL), a.place.shape))
-        count = as_value(_reduce(np.add, mask, axes), dtype_of(total))
+    count = _chosen(a, axes, where, dtype_of(total))
     return _finish(apply("div", total, count), result, a, axes, keepdims)
 
 
@@ -151,11 +177,17 @@ def _spread(
     ddof: Any = 0,
     keepdims: bool = False,
     correction: Any = None,
+    where: Any = True,
 ) -> Tracer:
     result, axes = _float_dtype(a, dtype), _axes(a, axis)
-    squares = builder().reduce("mean_var", _floats(a, result), axes)[2]
+    x: Any = Tracer(_floats(a, result))
+    if where is True:
+        squares = builder().reduce("mean_var", x.value, axes)[2]
+    else:
+        squares = np.square(x - x.mean(axes, keepdims=True, where=where))
+        squares = _reduce(np.add, squares, axes, where=where).value
     wide, lost = dtype_of(squares), ddof if correction is None else correction
-    freedom = apply("max", apply("sub", _number(_count(a, axes), wide), as_value(lost, wide)), 0)
+    freedom = apply("max", apply("sub", _chosen(a, axes, where, wide), as_value(lost, wide)), 0)
     variance = apply("div", squares, freedom)
     return _finish(apply("sqrt", variance) if root else variance, result, a, axes, keepdims)
 
@@ -198,19 +230,6 @@ def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: float
     return norm.astype(result.numpy)
 
 
-def _skipping_nan(name: str, a: Any, axis: Any = None, **options: Any) -> Any:
-    return getattr(a, name)(axis, where=~np.isnan(a), **options)
-
-
-def _extreme_skipping_nan(
-    name: str, initial: float, a: Any, axis: Any = None, **options: Any
-) -> Any:
-    if a.place.dtype.kind != "f":
-        return getattr(a, name)(axis, **options)
-    best = _skipping_nan(name, a, axis, initial=initial, **options)
-    return np.where(np.isnan(a).all(axis, **options), math.nan, best)
-
-
 IMPLEMENTATIONS.update(
     {
         np.sum: functools.partial(_total, np.add),
@@ -227,11 +246,5 @@ IMPLEMENTATIONS.update(
         np.std: functools.partial(_spread, True),
         np.argmax: functools.partial(_position, "argmax"),
         np.argmin: functools.partial(_position, "argmin"),
-        np.nansum: functools.partial(_skipping_nan, "sum"),
-        np.nanmean: functools.partial(_skipping_nan, "mean"),
-        np.nanmax: functools.partial(_extreme_skipping_nan, "max", -math.inf),
-        np.nanmin: functools.partial(_extreme_skipping_nan, "min", math.inf),
-        np.ptp: lambda a, axis=None, **options: a.max(axis, **options) - a.min(axis, **options),
-        np.count_nonzero: lambda a, axis=None, **options: a.astype(bool).sum(axis, **options),
     }
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -20,6 +21,7 @@ Describe = Callable[[Any], Array]
 Shape = tuple[Expr, ...]
 
 ACTIVE: ContextVar[Session | None] = ContextVar("session", default=None)
+_OWN_SIGNATURE = re.compile(r"^[\w.<>]+\(\) (got|takes|missing)")
 
 
 class Session:
@@ -56,6 +58,7 @@ class Session:
             yield
         except (IRError, TypeError, ValueError, IndexError, OverflowError) as error:
             cause = error.message if isinstance(error, IRError) else str(error)
+            cause = _OWN_SIGNATURE.sub(r"its traced form \1", cause)
             raise refusal(f"{name}: {cause}" if name else cause) from None
         finally:
             self._is_in_operation = False

@@ -48,9 +48,7 @@ def _reshape(a: Any, shape: Any, order: str = "C") -> Any:
 
 @implements(np.ravel)
 def _ravel(a: Tracer, order: str = "C") -> Any:
-    flat = _reshape(a, -1, order)
-    stride = flat.place.strides[0]
-    return flat if flat.place.shape == (1,) or is_equal(stride, 1) else flat.copy()
+    return Tracer(_reshape(a, a.size, order).place.ravel())
 
 
 @implements(np.copy)
@@ -203,12 +201,14 @@ def _padded_positions(mode: str, extent: Expr, before: Expr, after: Expr) -> Any
     n: Any = size_of(extent)
     i: Any = Tracer(builder().iota([before + extent + after]))
     i = i - size_of(before)
+    if mode not in ("edge", "wrap", "reflect", "symmetric"):
+        raise ValueError("the mode must be constant, edge, wrap, reflect or symmetric")
+    if n == 0:
+        raise ValueError("an empty axis can be padded only with a constant")
     if mode == "edge" or n == 1:
         return np.clip(i, 0, n - 1)
     if mode == "wrap":
         return i % n
-    if mode not in ("reflect", "symmetric"):
-        raise ValueError("the mode must be constant, edge, wrap, reflect or symmetric")
     period = 2 * n - (2 if mode == "reflect" else 0)
     return np.minimum(i % period, period - (mode == "symmetric") - i % period)
 
@@ -220,7 +220,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     result = a.copy()
     for by, at in np.broadcast(shift, axis):
         n = result.shape[at]
-        cut = -int(by) if 0 <= by <= n or -n <= by < 0 else n and -int(by) % n
+        cut = -int(by) if abs(int(by)) <= n else n and -int(by) % n
         parts = [along(result, at, slice(cut, None)), along(result, at, slice(cut))]
         result = Tracer(conform(_concatenate(parts, at).value, a.place.shape))
     return result

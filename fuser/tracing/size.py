@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fuser.dialects.index import Const, Expr, expr, product
+from fuser.dialects.index import Const, Expr, expr, maximum, product
 from fuser.tracing import session
 from fuser.tracing.session import Shape, is_equal, is_less
 from fuser.tracing.stand_in import StandIn
@@ -50,6 +50,8 @@ class Size(StandIn):
                 return _COMPARISONS[python](*exprs)
             if python in _RING or (python in _DIVISIONS and exprs[1].lo > 0):
                 return size_of(python(*exprs))
+            if python is operator.abs:
+                return size_of(maximum(exprs[0], -exprs[0]))
             if python is operator.pow:
                 power = session.pin(exprs[1])
                 if power >= 0:

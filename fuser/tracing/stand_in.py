@@ -17,10 +17,15 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 IMPLEMENTATIONS: dict[object, Callable[..., Any]] = {}
 """By NumPy function. The methods of ufuncs are under their names, and take the ufunc first."""
 
-_NO_VALUE = (
-    "{} needs an array's values, which are unknown while its function is traced. Choose with "
-    "np.where instead of a branch or a mask, convert with x.astype or x.copy(), and make an array "
-    "to assign to with np.zeros_like or fuser.ops.zeros"
+UNKNOWN = "cannot be traced; see fuser.ops, or compute it outside and pass the result in"
+_SHAPED_BY_DATA = (
+    np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, np.compress, np.bincount,
+    np.trim_zeros,
+)  # fmt: skip
+_CONVERT = "keep it an array: convert with x.astype, and use NumPy's functions rather than math's"
+_NOT_NUMPY = (
+    "convert with x.astype or x.copy(), index a closed-over array with fuser.ops.take, and make "
+    "an array to assign to with np.zeros_like or fuser.ops.zeros"
 )
 
 
@@ -34,7 +39,9 @@ def implements(*keys: object) -> Callable[[_Function], _Function]:
 
 def call(key: object, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if key not in IMPLEMENTATIONS:
-        raise refusal(f"{name} cannot be traced; compute it outside, and pass the result in")
+        if key in _SHAPED_BY_DATA:
+            raise refusal(f"{name}: the shape would depend on the data; mask with np.where instead")
+        raise refusal(f"{name} {UNKNOWN}")
     row_major = all(x.is_row_major() for x in leaves(args) if isinstance(x, StandIn))
     with current().operation(name, row_major):
         return IMPLEMENTATIONS[key](*args, **kwargs)
@@ -70,22 +77,23 @@ class StandIn:
         call(np.copyto, name, (kwargs["out"], result), {})
         return kwargs["out"]
 
-    def known(self, user: str) -> Any:
+    def known(self, user: str = "", way_out: str = _CONVERT) -> Any:
         if self.pin is None:
-            raise refusal(_NO_VALUE.format(user))
+            raise refusal(f"{user} needs an array's values, which a trace does not know; {way_out}")
         return self.pin()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.asarray(self.known("making a NumPy array, or assigning to one,"), dtype)
+        return np.asarray(self.known("making or using a NumPy array", _NOT_NUMPY), dtype)
 
     def __bool__(self) -> bool:
-        return bool(self.known("a branch or bool()"))
+        return bool(self.known("a branch or bool()", "choose with np.where(condition, a, b)"))
 
     def __int__(self) -> int:
         return int(self.known("int()"))
 
     def __index__(self) -> int:
-        return operator.index(self.known("a size, a slice bound or a Python index"))
+        way_out = "pass a Python int, or index with an array, as in x[start + np.arange(n)]"
+        return operator.index(self.known("a size, a slice bound or a Python index", way_out))
 
     def __float__(self) -> float:
         return float(self.known("float()"))
@@ -112,9 +120,9 @@ class StandIn:
 
 
 def _pin_of(function: Callable[..., Any], operands: Sequence[Any]) -> Callable[[], Any] | None:
-    if not all(x.pin if isinstance(x, StandIn) else np.isscalar(x) for x in operands):
+    if not all(x.pin if isinstance(x, StandIn) else np.ndim(x) == 0 for x in operands):
         return None
-    return lambda: function(*(x.known("") if isinstance(x, StandIn) else x for x in operands))
+    return lambda: function(*(x.known() if isinstance(x, StandIn) else x for x in operands))
 
 
 def _define_operator(name: str, ufunc: np.ufunc, has_variants: bool) -> None:

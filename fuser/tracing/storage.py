@@ -11,12 +11,23 @@ from collections.abc import Callable, Sequence
 from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import BOOL
-from fuser.dialects.index import FALSE, ONE, TRUE, ZERO, Expr, equal, estimate, product, row_major
-from fuser.dialects.index import symbol as unknown
+from fuser.dialects.index import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Expr,
+    const,
+    equal,
+    estimate,
+    product,
+    row_major,
+    symbol,
+)
 from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.tensor.compute import ScatterOp
 from fuser.dialects.types import array_of
-from fuser.tracing.session import Shape, broadcast, builder, conform, current, refusal
+from fuser.tracing.session import Shape, broadcast, builder, conform, current, is_equal, refusal
 
 Read = Callable[[SSAValue], SSAValue]
 Merge = Callable[[SSAValue, SSAValue], SSAValue]
@@ -50,7 +61,6 @@ class Place:
     def is_row_major(self) -> bool:
         """Whether NumPy, keeping the order of these axes, would make a row-major result."""
         steps = [abs(estimate(s)) for s, n in zip(self.strides, self.shape, strict=True) if n != 1]
-        steps = [step for step in steps if step]
         return steps == sorted(steps, reverse=True)
 
     def _view(self, key: object, strides: Sequence[Expr], read: Read, merge: Merge | None) -> View:
@@ -100,6 +110,24 @@ class Place:
         strides = [*self.strides[:-2], self.strides[-2] + self.strides[-1]]
         return self._view("diagonal", strides, read, None)
 
+    def windows(self, axis: int, width: int) -> Place:
+        """With a new last axis, which steps `width` elements further along `axis`."""
+        extents = [n - (width - 1) if i == axis else n for i, n in enumerate(self.shape)]
+        shape = (*extents, const(width))
+
+        def read(x: SSAValue) -> SSAValue:
+            b = builder()
+            *indices, step = (b.iota(shape, i) for i in range(len(shape)))
+            indices[axis] = b.map("add", indices[axis], step)
+            return b.gather(x, indices)
+
+        return self._view(("windows", axis, width), [*self.strides, self.strides[axis]], read, None)
+
+    def ravel(self) -> Place:
+        """Of a place of rank 1: itself if it is dense, else a copy."""
+        dense = TRUE if self.shape == (1,) else _is_same(self.strides[0], ONE)
+        return self if dense is TRUE else self._copy(self.shape, is_sure=dense is FALSE)
+
     def reshape(self, shape: Shape) -> Place:
         if shape == self.shape:
             return self
@@ -111,8 +139,11 @@ class Place:
                 lambda x: _reshape(x, shape),
                 lambda old, new: _reshape(new, shape_of(old)),
             )
+        return self._copy(shape, is_sure=is_view is FALSE)
+
+    def _copy(self, shape: Shape, is_sure: bool) -> Storage:
         copy = Storage(_reshape(self.get(), shape), row_major(shape))
-        if is_view is not FALSE:
+        if not is_sure:
             copy.doubles = self.storage.doubles
             copy.doubles.append(copy)
         return copy
@@ -192,7 +223,16 @@ class View(Place):
 
 def unknown_strides(shape: Shape) -> list[Expr]:
     """Strides about which nothing can be proved, and which are not taken for row-major."""
-    return [unknown(f"stride{axis}", hint=axis + 1) for axis in range(len(shape))]
+    if sum(extent != 1 for extent in shape) < 2:
+        return list(row_major(shape))
+    return [symbol(f"?{axis}", hint=axis + 1) for axis in range(len(shape))]
+
+
+def _is_same(a: Expr, b: Expr) -> Expr:
+    """TRUE or FALSE for this call, or an open condition if that depends on unknown strides."""
+    if any(v.name.startswith("?") for v in a.vars | b.vars):
+        return equal(a, b)
+    return TRUE if is_equal(a, b) else FALSE
 
 
 def _count(place: Place) -> int:
@@ -216,14 +256,13 @@ def _reshaped_strides(old: Shape, strides: Shape, new: Shape) -> tuple[Expr, lis
     held, used, stride = ONE, ONE, ONE  # Of a run of `held` evenly spaced elements, `used` are.
     for extent in reversed(new):
         if estimate(used) == estimate(held) and extent != 1 and pending:
-            if used is not held:
-                verdict = equal(used, held)
+            is_equal(used, held)
             (held, stride), used = pending.pop(), ONE
         found.append(stride * used)
         used *= extent
         while pending and estimate(held) % estimate(used):
             outer, outer_stride = pending.pop()
-            dense = equal(outer_stride, stride * held)
+            dense = _is_same(outer_stride, stride * held)
             if dense is FALSE:
                 return FALSE, []
             verdict, held = verdict if dense is TRUE else dense, held * outer

@@ -17,9 +17,9 @@ from fuser.tracing.stand_in import StandIn, call
 from fuser.tracing.storage import Place, Storage
 
 _FUNCTIONS_AS_METHODS = {
-    "all", "any", "argmax", "argmin", "clip", "conj", "cumprod", "cumsum", "diagonal", "dot", "max",
-    "mean", "min", "prod", "ravel", "repeat", "round", "squeeze", "std", "sum", "swapaxes", "take",
-    "trace", "var",
+    "all", "any", "argmax", "argmin", "choose", "clip", "conj", "cumprod", "cumsum", "diagonal",
+    "dot", "max", "mean", "min", "nonzero", "prod", "ravel", "repeat", "round", "searchsorted",
+    "squeeze", "std", "sum", "swapaxes", "take", "trace", "var",
 }  # fmt: skip
 
 
@@ -65,6 +65,10 @@ class Tracer(StandIn):
         return self.dtype.itemsize
 
     @property
+    def nbytes(self) -> Any:
+        return size_of(product(self.place.shape) * self.itemsize)
+
+    @property
     def T(self) -> Any:
         return self._method(np.transpose)
 
@@ -100,6 +104,12 @@ class Tracer(StandIn):
 
     def _method(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         return self.__array_function__(function, (), (self, *args), kwargs)
+
+    def __copy__(self) -> Any:
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.copy("K")
 
     def astype(self, dtype: Any, **options: Any) -> Any:
         return self._method(np.astype, dtype, **options)

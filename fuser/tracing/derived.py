@@ -1,0 +1,210 @@
+"""NumPy functions that are a few calls of others."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from fuser.tracing.creation import arange, full
+from fuser.tracing.promotion import as_operand, as_tracer
+from fuser.tracing.shapes import along
+from fuser.tracing.stand_in import IMPLEMENTATIONS, implements
+from fuser.tracing.tracer import Tracer
+
+
+def _array(x: Any) -> Any:
+    return as_tracer(x)
+
+
+def _floats(x: Any) -> Any:
+    """Integers as float64, and floats as they are."""
+    return _array(x) * 1.0
+
+
+@implements(np.sinc)
+def _sinc(x: Any) -> Any:
+    angle = math.pi * _floats(x)
+    return np.where(angle == 0, 1, np.sin(angle) / angle)
+
+
+@implements(np.modf)
+def _modf(x: Any) -> Any:
+    whole = np.trunc(_floats(x))
+    return np.copysign(np.where(np.isinf(x), 0, x - whole), x), whole
+
+
+@implements(np.ldexp)
+def _ldexp(x: Any, exponent: Any) -> Any:
+    """In three steps, since the power of two may overflow where the product does not."""
+    x, rest = _floats(x), np.clip(_array(exponent).astype(np.int64), -3000, 3000)
+    result = x.astype(np.float64)
+    for steps in (3, 2, 1):
+        result, rest = result * np.exp2(rest // steps), rest - rest // steps
+    return result.astype(x.dtype)
+
+
+@implements(np.isin)
+def _isin(element: Any, test_elements: Any, *, invert: bool = False) -> Any:
+    found = (_array(element)[..., None] == _array(test_elements).ravel()).any(-1)
+    return ~found if invert else found
+
+
+@implements(np.searchsorted)
+def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
+    """By bisection. A NaN sorts last."""
+    table, x = _array(a), _array(v)
+    if table.ndim != 1 or side not in ("left", "right"):
+        raise ValueError("it takes a sorted vector, and the side 'left' or 'right'")
+    count: Any = full(x.shape, 0, np.int64)
+    for bit in reversed(range(len(table).bit_length())):
+        probe = count + (1 << bit)
+        entry = table[probe - 1]
+        if side == "left":
+            passes = (entry < x) | (np.isnan(x) & ~np.isnan(entry))
+        else:
+            passes = (entry <= x) | np.isnan(x)
+        count = np.where((probe <= len(table)) & passes, probe, count)
+    return count
+
+
+@implements(np.digitize)
+def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
+    edges, side = _array(bins), "left" if right else "right"
+    falling = len(edges) - _searchsorted(edges[::-1], x, side)
+    return np.where(edges[0] > edges[-1], falling, _searchsorted(edges, x, side))
+
+
+@implements(np.polyval)
+def _polyval(p: Any, x: Any) -> Any:
+    return functools.reduce(lambda y, c: y * x + c, _array(p), np.zeros_like(_array(x)))
+
+
+@implements(np.choose)
+def _choose(a: Any, choices: Any) -> Any:
+    return np.select([_array(a) == i for i in range(len(choices))], list(choices))
+
+
+@implements(np.putmask)
+def _putmask(a: Any, mask: Any, values: Any) -> None:
+    source = as_operand(values)
+    if isinstance(source, Tracer) and source.ndim and source.shape != a.shape:
+        raise ValueError("the values must be one number, or have the array's shape")
+    np.copyto(a, source, where=_array(mask).reshape(a.shape))
+
+
+@implements(np.fill_diagonal)
+def _fill_diagonal(a: Any, val: Any) -> None:
+    if a.ndim != 2:
+        raise ValueError("only a matrix's diagonal can be filled")
+    source = _array(val)
+    source = source[:, None] if source.ndim else source
+    square = a[: a.shape[1]]
+    np.copyto(square, source, "unsafe", where=arange(len(square))[:, None] == arange(a.shape[1]))
+
+
+@implements(np.diag)
+def _diag(v: Any, k: int = 0) -> Any:
+    if v.ndim not in (1, 2):
+        raise ValueError("it takes a vector or a matrix")
+    if v.ndim == 2:
+        return v.diagonal(k)
+    i = arange(v.shape[0])
+    square = np.where(i[:, None] == i, v, v.dtype.type(0))
+    return np.pad(square, ((max(-k, 0), max(k, 0)), (max(k, 0), max(-k, 0))))
+
+
+@implements(np.rot90)
+def _rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
+    first, second = normalize_axis_tuple(axes, m.ndim)
+    for _ in range(k % 4):
+        m = np.swapaxes(np.flip(m, second), first, second)
+    return m
+
+
+@implements(np.atleast_3d)
+def _atleast_3d(a: Any) -> Any:
+    x = np.atleast_2d(_array(a))
+    return x[..., None] if x.ndim == 2 else x
+
+
+@implements(np.meshgrid)
+def _meshgrid(*xi: Any, indexing: str = "xy", sparse: bool = False) -> tuple[Any, ...]:
+    if indexing not in ("xy", "ij"):
+        raise ValueError("the indexing must be 'xy' or 'ij'")
+    axes = list(range(len(xi)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    lines = [
+        _array(x).reshape([-1 if i == axis else 1 for i in range(len(xi))])
+        for x, axis in zip(xi, axes, strict=True)
+    ]
+    return tuple(x.copy() for x in (lines if sparse else np.broadcast_arrays(*lines)))
+
+
+@implements(np.lib.stride_tricks.sliding_window_view)
+def _sliding_windows(x: Any, window_shape: Any, axis: Any = None) -> Any:
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
+    place = x.place
+    for at, width in zip(axes, np.atleast_1d(window_shape).tolist(), strict=True):
+        if not 0 < width <= Tracer(place).shape[at]:
+            raise ValueError(f"a window of {width} does not fit axis {at}")
+        place = place.windows(at, width)
+    return Tracer(place)
+
+
+@implements(np.kron)
+def _kron(a: Any, b: Any) -> Any:
+    rank = max(_array(a).ndim, _array(b).ndim)
+    x, y = (v.reshape((1,) * (rank - v.ndim) + v.shape) for v in map(_array, (a, b)))
+    pairs = np.expand_dims(x, tuple(range(1, 2 * rank, 2)))
+    pairs = pairs * np.expand_dims(y, tuple(range(0, 2 * rank, 2)))
+    return pairs.reshape([m * n for m, n in zip(x.shape, y.shape, strict=True)])
+
+
+def _cumulative(
+    ufunc: np.ufunc, x: Any, *, axis: Any = None, dtype: Any = None, include_initial: bool = False
+) -> Any:
+    if axis is None and x.ndim > 1:
+        raise ValueError("an array of several axes needs `axis=`")
+    result = ufunc.accumulate(np.atleast_1d(x), axis or 0, dtype)
+    at = normalize_axis_index(axis or 0, result.ndim)
+    widths = [(int(include_initial and i == at), 0) for i in range(result.ndim)]
+    return np.pad(result, widths, constant_values=ufunc.identity)
+
+
+def _replacing_nan(name: str, filler: float, a: Any, *args: Any, **options: Any) -> Any:
+    x = np.where(np.isnan(a), filler, a) if a.place.dtype.kind == "f" else a
+    return getattr(x, name)(*args, **options)
+
+
+def _skipping_nan(name: str, a: Any, axis: Any = None, **options: Any) -> Any:
+    return getattr(a, name)(axis, where=~np.isnan(a), **options)
+
+
+IMPLEMENTATIONS.update(
+    {
+        np.allclose: lambda *args, **options: np.isclose(*args, **options).all(),
+        np.array_equal: lambda a, b: np.shape(a) == np.shape(b) and np.equal(a, b).all(),
+        np.dstack: lambda tup: np.concatenate([_atleast_3d(x) for x in tup], 2),
+        np.unstack: lambda x, *, axis=0: tuple(along(x, axis, i) for i in range(x.shape[axis])),
+        np.cumulative_sum: functools.partial(_cumulative, np.add),
+        np.cumulative_prod: functools.partial(_cumulative, np.multiply),
+        np.nansum: functools.partial(_replacing_nan, "sum", 0),
+        np.nanprod: functools.partial(_replacing_nan, "prod", 1),
+        np.nancumsum: functools.partial(_replacing_nan, "cumsum", 0),
+        np.nancumprod: functools.partial(_replacing_nan, "cumprod", 1),
+        np.nanargmax: functools.partial(_replacing_nan, "argmax", -math.inf),
+        np.nanargmin: functools.partial(_replacing_nan, "argmin", math.inf),
+        np.nanmean: functools.partial(_skipping_nan, "mean"),
+        np.nanvar: functools.partial(_skipping_nan, "var"),
+        np.nanstd: functools.partial(_skipping_nan, "std"),
+        np.nanmax: lambda a, axis=None, **options: np.fmax.reduce(a, axis, **options),
+        np.nanmin: lambda a, axis=None, **options: np.fmin.reduce(a, axis, **options),
+        np.ptp: lambda a, axis=None, **options: a.max(axis, **options) - a.min(axis, **options),
+        np.count_nonzero: lambda a, axis=None, **options: a.astype(bool).sum(axis, **options),
+    }
+)
