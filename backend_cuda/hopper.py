@@ -2,9 +2,157 @@
 
 from __future__ import annotations
 
-from fuser.backend_cuda.writer import Forms
+from xdsl.ir import SSAValue
+
+from fuser.backend_cuda.writer import Forms, Writer
+from fuser.dialects.index import Expr
 from fuser.dialects.kernel import hopper
+from fuser.dialects.kernel.control import FuncOp
+from fuser.dialects.types import array_of, dtype_of
+
+_WAIT = """__device__ __forceinline__ void fuser_mbarrier_wait(unsigned address, int parity) {
+  asm volatile("{\\n"
+               ".reg .pred done;\\n"
+               "AGAIN:\\n"
+               "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\\n"
+               "@!done bra AGAIN;\\n"
+               "}" :: "r"(address), "r"(parity) : "memory");
+}"""
+_ON_PEER = """__device__ __forceinline__ unsigned fuser_on_peer(unsigned address, int rank) {
+  unsigned r;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(r) : "r"(address), "r"(rank));
+  return r;
+}"""
+_DESCRIPTOR = """// `fields` is a wgmma descriptor without its address, which counts 16 bytes in bits 0 to 13.
+__device__ __forceinline__ unsigned long long fuser_descriptor(
+    unsigned long long fields, unsigned buffer, unsigned chunks) {
+  const unsigned low = (unsigned)fields + ((buffer & 0x3ffff) >> 4) + chunks;
+  return fields >> 32 << 32 | low;
+}"""
+_FENCES = {
+    "proxy": "fence.proxy.async.shared::cta",
+    "mbarrier": "fence.mbarrier_init.release.cluster",
+    "mma": "wgmma.fence.sync.aligned",
+}
+_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
+
+
+def _address(out: Writer, buffer: SSAValue, index: Expr) -> str:
+    return f'"r"({out.shared_address(buffer, index)})'
+
+
+def _slots(first: int, count: int) -> str:
+    return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"
+
+
+def _init(out: Writer, op: hopper.MBarrierInitOp) -> None:
+    out.asm(f"mbarrier.init.shared::cta.b64 [%0], {op.count}", _address(out, op.barriers, op.slot))
+
+
+def _arrive(out: Writer, op: hopper.MBarrierArriveOp) -> None:
+    address = out.shared_address(op.barriers, op.slot)
+    if op.peer is not None:
+        out.helper(_ON_PEER)
+        address = f"fuser_on_peer({address}, {out.int32(op.peer)})"
+        instruction = "mbarrier.arrive.shared::cluster.b64 _, [%0]"
+    elif op.bytes:
+        instruction = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], {op.bytes}"
+    else:
+        instruction = "mbarrier.arrive.shared::cta.b64 _, [%0]"
+    out.asm(instruction, f'"r"({address})')
+
+
+def _wait(out: Writer, op: hopper.MBarrierWaitOp) -> None:
+    out.helper(_WAIT)
+    address = out.shared_address(op.barriers, op.slot)
+    out.line(f"fuser_mbarrier_wait({address}, {out.int32(op.parity)});")
+
+
+def _box(out: Writer, op: hopper.TmaOp) -> list[str]:
+    """The operands that name a box: its shared address, its map, and coordinates innermost first."""
+    coordinates = [f'"r"({out.int32(c)})' for c in reversed(op.coordinates)]
+    return [_address(out, op.buffer, op.index), f'"l"(&{out.name(op.map)})', *coordinates]
+
+
+def _tma_load(out: Writer, op: hopper.TmaLoadOp) -> None:
+    rank = len(op.coordinates)
+    name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands = f"[%0], [%1, {_slots(2, rank)}], [%{rank + 2}]"
+    inputs = [*_box(out, op), _address(out, op.barriers, op.slot)]
+    if op.multicast:
+        func = op.tensor_map.parent_op()
+        assert isinstance(func, FuncOp)
+        name, operands = f"{name}.multicast::cluster", f"{operands}, %{rank + 3}"
+        inputs.append(f'"h"((unsigned short){(1 << func.launch.cluster) - 1})')
+    out.asm(f"{name} {operands}", *inputs)
+
+
+def _tma_store(out: Writer, op: hopper.TmaStoreOp) -> None:
+    rank = len(op.coordinates)
+    name = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"
+    out.asm(f"{name} [%1, {_slots(2, rank)}], [%0]", *_box(out, op))
+
+
+def _descriptor(out: Writer, buffer: SSAValue, index: Expr, layout: hopper.MatrixLayout) -> str:
+    out.helper(_DESCRIPTOR)
+    leading, stride = layout.leading // hopper.CHUNK, layout.stride // hopper.CHUNK
+    fields = _SWIZZLE_MODES[layout.swizzle] << 62 | stride << 32 | leading << 16
+    start = f"(unsigned)__cvta_generic_to_shared({out.name(buffer)})"
+    chunks = index * dtype_of(buffer).size // hopper.CHUNK
+    return f"fuser_descriptor({fields:#x}ull, {start}, {out.int32(chunks)})"
+
+
+def _wgmma(out: Writer, op: hopper.WgmmaOp) -> None:
+    count, kind = op.n // 2, dtype_of(op.a).name
+    transposed = [int(layout.major == "mn") for layout in (op.a_layout, op.b_layout)]
+    name = f"fuser_wgmma_{op.n}_{kind}_{op.a_layout.major}_{op.b_layout.major}"
+    held = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    out.helper(
+        f"__device__ __forceinline__ void {name}(\n"
+        "    float* d, unsigned long long a, unsigned long long b, int accumulate) {\n"
+        f'  asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 2}, 0;"\n'
+        f'      "wgmma.mma_async.sync.aligned.m64n{op.n}k16.f32.{kind}.{kind} "\n'
+        f'      "{_slots(0, count)}, "\n'
+        f'      "%{count}, %{count + 1}, add, 1, 1, {transposed[0]}, {transposed[1]}; }}"\n'
+        f"      : {held}\n"
+        '      : "l"(a), "l"(b), "r"(accumulate) : "memory");\n}'
+    )
+    out.line(f"{name}(&{out.element(op.accumulator, op.index)},")
+    out.line(f"    {_descriptor(out, op.a, op.a_index, op.a_layout)},")
+    out.line(f"    {_descriptor(out, op.b, op.b_index, op.b_layout)},")
+    out.line(f"    {out.condition(op.accumulate)});")
+
+
+def _pin(out: Writer, op: hopper.PinOp) -> None:
+    i = out.fresh("i")
+    out.line("#pragma unroll")
+    out.line(f"for (int {i} = 0; {i} < {array_of(op.buffer).size}; ++{i})")
+    out.line(f'  asm volatile("" : "+f"({out.name(op.buffer)}[{i}]) :: "memory");')
+
+
+def _stmatrix(out: Writer, op: hopper.StMatrixOp) -> None:
+    words = [f'"r"({out.element(op.source, op.source_index + 2 * i)})' for i in range(op.count)]
+    out.asm(
+        f"stmatrix.sync.aligned.m8n8.x{op.count}.shared.b16 [%0], {_slots(1, op.count)}",
+        _address(out, op.target, op.target_index),
+        *words,
+    )
+
+
+def _set_registers(out: Writer, op: hopper.SetRegistersOp) -> None:
+    out.asm(f"setmaxnreg.{op.change[:3]}.sync.aligned.u32 {op.count}")
+
 
 FORMS: Forms = {
+    hopper.MBarrierInitOp: _init,
+    hopper.MBarrierArriveOp: _arrive,
+    hopper.MBarrierWaitOp: _wait,
+    hopper.FenceOp: lambda out, op: out.asm(_FENCES[op.kind]),
     hopper.TensorMapOp: lambda out, op: None,
+    hopper.TmaLoadOp: _tma_load,
+    hopper.TmaStoreOp: _tma_store,
+    hopper.WgmmaOp: _wgmma,
+    hopper.PinOp: _pin,
+    hopper.StMatrixOp: _stmatrix,
+    hopper.SetRegistersOp: _set_registers,
 }
