@@ -1,0 +1,25 @@
+"""Schedules matmuls and their epilogue: on Hopper's tensor cores, or else in shared-memory tiles."""
+
+from __future__ import annotations
+
+from fuser.dialects.errors import ScheduleError
+from fuser.passes.iterdomain.schedule import Schedule
+from fuser.passes.iterdomain.schedulers.matmul import hopper, tiled
+from fuser.passes.iterdomain.schedulers.matmul.heuristic import choose
+from fuser.passes.iterdomain.schedulers.matmul.options import MatmulSchedule
+from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, accepts, depth, extent
+
+__all__ = ["MatmulSchedule", "accepts", "schedule_matmul"]
+
+
+def schedule_matmul(schedule: Schedule, options: MatmulSchedule | None = None) -> None:
+    problem, options = Problem(schedule), options or MatmulSchedule()
+    if (options.split_k or 1) > 1 and len(problem.products) > 1:
+        lengths = " and ".join(str(extent(depth(stage))) for stage in problem.products)
+        raise ScheduleError(
+            f"MatmulSchedule: split_k needs one K, and these matmuls have {lengths}"
+        )
+    if problem.suits_wgmma:
+        hopper.apply(problem, choose(problem, options))
+    else:
+        tiled.apply(problem, options)

@@ -1,0 +1,132 @@
+"""What both matmul schedules share: tiles handed out to blocks, and K cut into slices."""
+
+from __future__ import annotations
+
+from fuser.dialects.index import Expr, Var, divides
+from fuser.dialects.kernel.control import extent_of
+from fuser.passes.iterdomain.schedule import Stage
+from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, Run, depth, extent
+from fuser.passes.iterdomain.values import Value
+
+Bound = tuple[Var | None, str]
+GROUP = 2048
+"""About how many rows the blocks that run together should span, to share their loads in L2."""
+FINISH_THREADS = 128
+
+
+class Loops:
+    """A stage's primitives, by axis instead of by position."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+
+    @property
+    def axes(self) -> list[Var]:
+        return [loop.axis for loop in self.stage.loops]
+
+    def split(self, axis: Var, *factors: int | Expr, inner: bool = True) -> list[Var]:
+        """The parts of `axis`, outermost first. `factors` are the extents of all but the first."""
+        at = self.axes.index(axis)
+        for factor in reversed(factors):
+            self.stage.split(at, factor, inner)
+        return self.axes[at : at + len(factors) + 1]
+
+    def merge(self, *axes: Var) -> Var:
+        self._lead_with(axes)
+        for _ in axes[1:]:
+            self.stage.merge(0)
+        return self.axes[0]
+
+    def arrange(self, shared: list[Bound], own: list[Bound]) -> None:
+        """Orders and binds the loops, of which the stage may lack some. Its consumers share some."""
+        present = [(axis, kind) for axis, kind in (*shared, *own) if axis and axis in self.axes]
+        self._lead_with(tuple(axis for axis, _ in present))
+        for at, (_, kind) in enumerate(present):
+            self.stage.parallelize(at, kind)
+        self.stage.depth = sum(axis in self.axes for axis, _ in shared)
+
+    def _lead_with(self, axes: Run) -> None:
+        first = [self.axes.index(axis) for axis in axes]
+        self.stage.reorder([*first, *(at for at in range(len(self.axes)) if at not in first)])
+
+
+class Grid:
+    """Tiles the `products` and the `epilogue` of one launch: `outer` loops, then `m` and `n`.
+
+    With `finish="launch"` that epilogue only stores each slice's sums, for a second launch to add
+    in order. Given a number of `clusters`, each of them takes tiles in turn.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        tile: tuple[int, int, int],
+        parts: int,
+        finish: str,
+        cluster: tuple[int, int] = (1, 1),
+        clusters: int = 0,
+    ) -> None:
+        self.problem, self.schedule = problem, problem.schedule
+        self.products, self.epilogue = list(problem.products), list(problem.epilogue)
+        self.rank: Var | None = None
+        self.part: Var | None = None
+        first_steps = self._cut_depth(self.products[0], tile[2], parts)
+        if parts > 1 and finish == "launch":
+            self._finish_later(first_steps)
+        elif parts > 1:
+            self.products[0].serialize_grid_reduction()
+
+        first, *others = self.products
+        loops = Loops(first)
+        down, self.m = self._cut_side(loops, problem.rows, tile[0], cluster[0])
+        across, self.n = self._cut_side(loops, problem.columns, tile[1], cluster[1])
+        group, row = loops.split(down, _group(extent_of(down), GROUP // (tile[0] * cluster[0])))
+        number = loops.merge(*problem.batch, group, across, row)
+        self.outer: list[Bound] = [(number, "BIDx")]
+        if clusters:
+            turn, block = loops.split(number, clusters)
+            self.outer = [(block, "BIDx"), (turn, "serial")]
+        self.schedule.transform_like(first, [*others, *self.epilogue])
+        self.steps = {first: first_steps} | {s: self._cut_depth(s, tile[2], 1) for s in others}
+        """For each product, the loop over tiles of K, and the axis of one tile."""
+
+    @property
+    def place(self) -> list[Bound]:
+        """What tells apart the blocks that have the same `outer` loops."""
+        return [(self.part, "BIDy"), (self.rank, "cluster")]
+
+    def cache(self, reader: Stage, value: Value, memory: str) -> Loops:
+        """A stage that holds a value of `reader`'s, and that is tiled as `reader` is so far."""
+        (cache,) = self.schedule.cache_reads([reader], [value], memory)
+        self.schedule.transform_like(reader, [cache])
+        return Loops(cache)
+
+    def _cut_depth(self, stage: Stage, tile: int, parts: int) -> tuple[Var, Var]:
+        loops = Loops(stage)
+        step, k = loops.split(loops.merge(*depth(stage)), tile)
+        if parts > 1:
+            self.part, step = loops.split(step, parts, inner=False)
+        return step, k
+
+    def _cut_side(self, loops: Loops, run: Run, side: int, blocks: int) -> tuple[Var, Var]:
+        outer, inner = loops.split(loops.merge(*run), side * blocks)
+        if blocks > 1:
+            self.rank, inner = loops.split(inner, side)
+        return outer, inner
+
+    def _finish_later(self, steps: Run) -> None:
+        (total,), problem = self.products, self.problem
+        stored = total.rfactor([Loops(total).axes.index(axis) for axis in steps])
+        self.products, self.epilogue = [stored.cache_before()], [stored.set_memory("global")]
+        width = 4 if divides(4, extent(problem.columns)) else 1
+        for loops in map(Loops, (total, *problem.epilogue)):
+            flat = loops.merge(*problem.batch, *problem.rows, *problem.columns)
+            block, thread, vector = loops.split(flat, FINISH_THREADS, width)
+            own: list[Bound] = [(self.part, "unroll"), (vector, "vectorize")]
+            loops.arrange([(block, "BIDx"), (thread, "TIDx")], own)
+
+
+def _group(count: Expr, wanted: int) -> int:
+    """The divisor of `count` closest to `wanted`, so that no number is left without a tile."""
+    sizes = [size for size in range(1, 4 * wanted) if divides(size, count)]
+    return min(sizes, key=lambda size: max(size / wanted, wanted / size))

@@ -1,0 +1,134 @@
+"""A complete choice of how a matmul runs on `wgmma`, and what it takes of a multiprocessor."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from fuser.dialects.kernel.hopper import LINE, MAX_MMA_N, MMA_M, WARPGROUP
+from fuser.passes.iterdomain import values
+from fuser.passes.iterdomain.schedule import Stage
+from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, operands, tma_can_address
+from fuser.passes.iterdomain.values import Value
+
+ACCUMULATORS = {1: 192, 2: 192, 3: 96}
+"""By the number of warpgroups, the most registers that a thread can spare for accumulators."""
+RESERVED = 2048
+"""Shared memory for mbarriers, a ticket, and the gaps that alignment leaves."""
+MAX_STAGES = 8
+ENOUGH_STAGES = 3
+"""A ring gives way to the epilogue's buffers, but not below this."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The fields of `MatmulSchedule`, and what follows from them.
+
+    `clusters` take the tiles in turn; if 0, each tile has its own. The epilogue's strips are `strip`
+    columns wide. `slots` has the depth of the ring of each read, or storing stage, that TMA serves.
+    """
+
+    tile: tuple[int, int, int]
+    stages: int
+    split_k: int
+    finish: str
+    cluster: tuple[int, int]
+    clusters: int
+    strip: int
+    slots: dict[Value | Stage, int] = field(default_factory=dict)
+
+    @property
+    def teams(self) -> int:
+        return teams(self.tile[0])
+
+
+def teams(rows: int) -> int:
+    """How many warpgroups share a tile's rows."""
+    return next((count for count in (2, 3) if rows // MMA_M % count == 0), 1)
+
+
+class Footprint:
+    """What the arrays of a problem take in shared memory and in registers, for any tile."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.limit = problem.schedule.target.shared
+        self.matmuls = sum(len(stage.values) for stage in problem.products)
+        self.operands = [
+            (problem.side(x) == problem.columns, problem.is_boxed(x, stage))
+            for stage in problem.products
+            for x in operands(stage)
+        ]
+        """For each operand: whether it runs along the columns, and whether TMA loads it."""
+        self.stores: dict[Value | Stage, tuple[int, bool]] = {}
+        self.loads: dict[Value | Stage, tuple[int, bool]] = {}
+        """What TMA could move for the epilogue: the size of an element, and whether it has rows."""
+        for stage in problem.epilogue:
+            only = stage.writes if len(stage.writes) == 1 and not stage.values else ()
+            for access in (*only, *(read for read in stage.reads if read.stage.array)):
+                used = values.variables([access.with_(args=())])
+                others = [] if used.isdisjoint(problem.rows) else [problem.rows]
+                if access.dtype.size in (2, 4) and tma_can_address(access, problem.columns, others):
+                    if access.op == "read":
+                        self.loads[access] = access.dtype.size, bool(others)
+                    elif others:
+                        self.stores[stage] = access.dtype.size, True
+
+    def ring(self, tile: tuple[int, int, int], stages: int) -> int:
+        """The bytes of the operands' tiles."""
+        return sum(
+            2 * tile[across] * tile[2] * (stages if boxed else 1) for across, boxed in self.operands
+        )
+
+    def flaw(self, tile: tuple[int, int, int], stages: int) -> str:
+        """Why such tiles do not fit, or ""."""
+        count = teams(tile[0])
+        each = self.matmuls * tile[0] * tile[1] // (count * WARPGROUP)
+        if each > ACCUMULATORS[count]:
+            return (
+                f"needs {each} registers for the accumulators of each of its {count * WARPGROUP} "
+                f"threads, which can spare {ACCUMULATORS[count]}"
+            )
+        if tile[1] > MAX_MMA_N:
+            return f"has {tile[1]} columns, and wgmma at most {MAX_MMA_N}"
+        if (needed := self.ring(tile, stages) + RESERVED) > self.limit:
+            return f"needs {needed} bytes of shared memory in {stages} stages, and a block has {self.limit}"
+        return ""
+
+    def share_out(
+        self,
+        tile: tuple[int, int, int],
+        stages: int | None,
+        moved: dict[Value | Stage, tuple[int, bool]],
+    ) -> tuple[int, int, dict[Value | Stage, int]]:
+        """The operands' stages, the width of a strip, and the slots of as much of `moved` as fits."""
+        strip = math.gcd(
+            tile[1], LINE // max((size for size, rows in moved.values() if rows), default=2)
+        )
+        height = teams(tile[0]) * MMA_M
+        strips = tile[0] * tile[1] // (height * strip)
+        bytes_of = {
+            access: size * height * strip if rows else -(-size * tile[1] // LINE) * LINE
+            for access, (size, rows) in moved.items()
+        }
+        least = {access: 1 if access in self.stores else 2 for access in moved}
+        ideal = {
+            a: max(strips, 2) if a in self.loads and rows else 2 for a, (_, rows) in moved.items()
+        }
+        room = self.limit - RESERVED
+        if stages is None:
+            spare = room - sum(bytes_of[a] * ideal[a] for a in moved)
+            stages = max(
+                count
+                for count in range(1, MAX_STAGES + 1)
+                if count == 1
+                or self.ring(tile, count) <= (room if count <= ENOUGH_STAGES else spare)
+            )
+        room -= self.ring(tile, stages)
+        slots: dict[Value | Stage, int] = {}
+        for count in range(1, max(ideal.values(), default=0) + 1):
+            for access in moved:
+                more = least[access] if count == 1 else int(slots.get(access) == count - 1)
+                if more and count <= ideal[access] and more * bytes_of[access] <= room:
+                    slots[access] = slots.get(access, 0) + more
+                    room -= more * bytes_of[access]
+        return stages, strip, slots

@@ -1,0 +1,178 @@
+"""Reads a fusion as matmuls and an epilogue: which axes are M, N and K, and how arrays lie."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from fuser.dialects.dtypes import BF16, F16
+from fuser.dialects.errors import ScheduleError
+from fuser.dialects.index import ONE, TRUE, ZERO, Expr, Var, divides, estimate, product, stride_of
+from fuser.dialects.iterdomain.stages import Loop
+from fuser.dialects.kernel.control import extent_of
+from fuser.dialects.kernel.hopper import CHUNK, MAX_BOX_RANK
+from fuser.passes.iterdomain import values
+from fuser.passes.iterdomain.schedule import Schedule, Stage
+from fuser.passes.iterdomain.values import Value
+
+Run = tuple[Var, ...]
+"""Axes that are walked as one, outermost first. A view may have cut M, N or K into several."""
+
+
+def accepts(schedule: Schedule) -> bool:
+    """Whether the fusion is matmuls of one shape and, element by element, what follows them."""
+    products = [stage for stage in schedule.stages if stage.matmul]
+    return (
+        bool(products)
+        and products == schedule.reductions
+        and not any(stage.producers for stage in products)
+        and all(set(stage.keeps) == set(products[0].keeps) for stage in schedule.stages)
+        and all(
+            i is axis or extent_of(axis) is ONE
+            for stage in schedule.stages
+            for read in stage.reads
+            if read.stage.array is None
+            for i, axis in zip(read.index, read.stage.keeps, strict=True)
+        )
+    )
+
+
+class Problem:
+    """`products` each have their own K, and may hold several matmuls. `epilogue` is the rest.
+
+    In each matmul one operand runs along `rows`, and the other along `columns`. Those are the
+    first output's contiguous axes, if it has any. All other kept axes are the `batch`.
+    """
+
+    def __init__(self, schedule: Schedule) -> None:
+        if not accepts(schedule):
+            raise ScheduleError(
+                "MatmulSchedule is for matmuls of one shape, of arguments, with an elementwise "
+                f"epilogue; this function has the stages {[s.label for s in schedule.stages]}"
+            )
+        self.schedule = schedule
+        self.products = _fuse_alike(schedule)
+        self.epilogue = [stage for stage in schedule.stages if not stage.matmul]
+        keeps = self.products[0].keeps
+        left, right = self.products[0].values[0].args
+        self.columns = self._longest_run(right, left, keeps)
+        self.rows = self._longest_run(left, right, [a for a in keeps if a not in self.columns])
+        writes = [write for stage in self.epilogue for write in stage.writes]
+        if writes and stride_along(writes[0], self.rows[-1:]) is ONE and size(self.rows) > 1:
+            self.rows, self.columns = self.columns, self.rows
+        self.batch = tuple(a for a in keeps if a not in (*self.rows, *self.columns))
+
+    def _longest_run(self, own: Value, other: Value, free: Sequence[Var]) -> Run:
+        """The most of `free` that only `own` depends on, and steps through evenly."""
+        alone = values.variables([own]) - values.variables([other])
+        axes, operand = [axis for axis in free if axis in alone], _uncast(own)
+        axes.sort(key=lambda axis: -estimate(_or_zero(stride_along(operand, (axis,)))))
+        spans = itertools.combinations(range(len(axes) + 1), 2)
+        runs = [tuple(axes[start:end]) for start, end in spans]
+        even = [run for run in runs if len(run) == 1 or stride_along(operand, run) is not None]
+        return max(even, key=size, default=(free[-1],))
+
+    def side(self, operand: Value) -> Run:
+        """`rows` or `columns`, if the operand runs along just that; else no axes."""
+        used = values.variables([operand])
+        sides = [run for run in (self.rows, self.columns) if not used.isdisjoint(run)]
+        return sides[0] if len(sides) == 1 else ()
+
+    @property
+    def suits_wgmma(self) -> bool:
+        return self.schedule.target.has_wgmma and all(
+            {self.side(a), self.side(b)} == {self.rows, self.columns}
+            and all(x.op == "read" and not x.binds and x.dtype in (F16, BF16) for x in (a, b))
+            and all(values.variables([x]).issuperset(depth(stage)) for x in (a, b))
+            for stage in self.products
+            for a, b in (map(_uncast, value.args) for value in stage.values)
+        )
+
+    def major(self, operand: Value, stage: Stage) -> Run:
+        """The operand's side, if its elements are adjacent along that; else its K."""
+        side = self.side(operand)
+        return side if stride_along(operand, side[-1:]) is ONE else depth(stage)
+
+    def is_boxed(self, operand: Value, stage: Stage) -> bool:
+        """Whether TMA can load tiles of this operand."""
+        inner = self.major(operand, stage)
+        return tma_can_address(operand, inner, {self.side(operand), depth(stage)} - {inner})
+
+
+def operands(stage: Stage) -> list[Value]:
+    """What a product multiplies, before it is widened."""
+    return list(dict.fromkeys(_uncast(arg) for value in stage.values for arg in value.args))
+
+
+def depth(stage: Stage) -> Run:
+    """A product's K."""
+    return tuple(axis for axis in stage.domain if axis not in stage.keeps)
+
+
+def extent(run: Run) -> Expr:
+    return product(map(extent_of, run))
+
+
+def size(run: Run) -> int:
+    return estimate(extent(run))
+
+
+def stride_along(access: Value, run: Run) -> Expr | None:
+    """The step of a read or write of an argument from each point of `run` to the next, if even."""
+    if access.source is None or access.source.array is None:
+        return None
+    offset = access.source.array.offset(access.index)
+    steps = [stride_of(offset, axis) for axis in run]
+    last = steps[-1]
+    if last is None or any(v.hint is None for v in last.vars):
+        return None
+    return last if all(s is last * extent(run[at + 1 :]) for at, s in enumerate(steps)) else None
+
+
+def alignment(access: Value, inner: Run) -> int:
+    """The bytes, up to 16, that divide the address of each row along `inner`; 0 without rows."""
+    array = access.stage.array
+    if array is None or stride_along(access, inner) is not ONE:
+        return 0
+    start = array.offset(access.index) - sum(
+        a * extent(inner[at + 1 :]) for at, a in enumerate(inner)
+    )
+    return next(
+        n for n in (16, 8, 4, 2, 1) if n <= array.align and divides(n, start * array.dtype.size)
+    )
+
+
+def tma_can_address(access: Value, inner: Run, others: Sequence[Run] | set[Run]) -> bool:
+    """Whether a tensor map describes the access, with boxes that span `inner` and `others`."""
+    axes = [v for v in values.variables([access.with_(args=())]) if v.hint is None]
+    steps = [stride_along(access, run) for run in (*others, *((axis,) for axis in axes))]
+    return (
+        access.mask is TRUE
+        and not access.binds
+        and not (access.op == "write" and access.detail)
+        and alignment(access, inner) == CHUNK
+        and len(axes) <= MAX_BOX_RANK
+        and all(step is not None and step.lo > 0 for step in steps)
+        and all(extent(run) is not ONE for run in (inner, *others))
+    )
+
+
+def _or_zero(e: Expr | None) -> Expr:
+    return ZERO if e is None else e
+
+
+def _uncast(value: Value) -> Value:
+    widens = value.op == "cast" and value.args[0].dtype.is_narrow_float
+    return value.args[0] if widens else value
+
+
+def _fuse_alike(schedule: Schedule) -> list[Stage]:
+    """Makes one stage of matmuls whose K is alike, so that an operand they share is loaded once."""
+    groups: dict[tuple[Expr, ...], list[Stage]] = {}
+    for stage in schedule.reductions:
+        groups.setdefault(tuple(map(extent_of, depth(stage))), []).append(stage)
+    for first, *others in groups.values():
+        for other in others:
+            other.substitute(dict(zip(depth(other), depth(first), strict=True)))
+            other.domain, other.loops = first.domain, tuple(map(Loop, first.domain))
+    return [schedule.fuse(group) for group in groups.values()]

@@ -1,0 +1,108 @@
+"""The schedule for any matmul on any GPU: tiles in shared memory, and a patch for each thread."""
+
+from __future__ import annotations
+
+from fuser.dialects.index import ONE, Var
+from fuser.passes.iterdomain.schedule import Stage
+from fuser.passes.iterdomain.schedulers.matmul.grid import Bound, Grid, Loops
+from fuser.passes.iterdomain.schedulers.matmul.options import MatmulSchedule
+from fuser.passes.iterdomain.schedulers.matmul.problem import (
+    Problem,
+    alignment,
+    depth,
+    operands,
+    size,
+    stride_along,
+)
+from fuser.passes.iterdomain.values import Value
+
+SIDE = 16
+"""A block is a square of this many threads each way."""
+TILE_K = 16
+ACCUMULATOR_BYTES = 256
+MIN_SLICE = 256
+"""The least of K that is worth a block of its own."""
+
+
+def apply(problem: Problem, options: MatmulSchedule) -> None:
+    patch = _patch(problem)
+    parts = options.split_k or _parts(problem, patch)
+    finish = options.finish or ("serial" if options.split_k else "launch")
+    grid = Grid(problem, (SIDE * patch[0], SIDE * patch[1], TILE_K), parts, finish)
+    widths = [min(side, 4) for side in patch]
+
+    def spread(loops: Loops) -> tuple[list[Bound], Var | None]:
+        """The loops over a thread's patch, and the last of them. It has runs of adjacent elements."""
+        threads: list[Bound] = []
+        runs, elements = [], []
+        for axis, width, kind in zip((grid.m, grid.n), widths, ("TIDy", "TIDx"), strict=True):
+            if axis in loops.axes:
+                run, thread, element = loops.split(axis, SIDE, width)
+                threads.append((thread, kind))
+                runs.append(run)
+                elements.append(element)
+        return [*grid.place, *threads, *((a, "unroll") for a in (*runs, *elements[:-1]))], elements[
+            -1
+        ]
+
+    for product in grid.products:
+        step, k = grid.steps[product]
+        steps: list[Bound] = [*grid.outer, (step, "serial")]
+        for operand in operands(product):
+            if problem.side(operand):
+                shared = grid.cache(product, operand, "shared")
+                if k in shared.axes:
+                    held = grid.cache(product, shared.stage.read_all()[0], "local")
+                    own, last = spread(held)
+                    held.arrange([*steps, (k, "unroll")], [*own, (last, "vectorize")])
+                _load(grid, shared, operand, product, steps)
+        own, last = spread(loops := Loops(product))
+        loops.arrange(grid.outer, [(step, "serial"), (k, "unroll"), *own, (last, "unroll")])
+    for loops in map(Loops, grid.epilogue):
+        own, last = spread(loops)
+        loops.arrange(grid.outer, [*own, (last, "vectorize")])
+
+
+def _load(grid: Grid, cache: Loops, operand: Value, product: Stage, steps: list[Bound]) -> None:
+    """Stores a tile with K outermost. Threads follow each other along the array's own rows."""
+    side, k = grid.problem.side(operand), grid.steps[product][1]
+    axes = [axis for axis in (k, grid.m, grid.n) if axis in cache.axes]
+    cache.stage.set_layout([cache.axes.index(axis) for axis in axes], padding=4)
+    copies = operand.op == "read" and not operand.binds
+    across = copies and stride_along(operand, side[-1:]) is ONE
+    width = min(max(alignment(operand, side) // operand.dtype.size, 1), 4) if across else 1
+    flat = cache.merge(*(axes if across else axes[::-1]))
+    turn, y, x, vector = cache.split(flat, SIDE, SIDE, width)
+    own: list[Bound] = [(turn, "unroll"), (y, "TIDy"), (x, "TIDx"), (vector, "vectorize")]
+    cache.arrange(steps, [*grid.place, *own])
+    if copies and k in axes and width * operand.dtype.size >= 4:
+        cache.stage.via = "cp.async"
+        cache.stage.circular_buffer(2)
+
+
+def _patch(problem: Problem) -> tuple[int, int]:
+    """The largest patch that fits the registers, but for a small matrix or too few tiles."""
+    each = sum(dtype.size for stage in problem.products for dtype in stage.dtypes)
+    lengths = size(problem.rows), size(problem.columns)
+    patch = [next((p for p in (1, 2, 4) if SIDE * p >= length), 8) for length in lengths]
+    while max(patch) > 1 and (
+        patch[0] * patch[1] * each > ACCUMULATOR_BYTES
+        or (max(patch) > 4 and _tiles(problem, patch) < problem.schedule.target.multiprocessors)
+    ):
+        patch[patch[1] > patch[0]] //= 2
+    return patch[0], patch[1]
+
+
+def _tiles(problem: Problem, patch: list[int] | tuple[int, int]) -> int:
+    down, across = (
+        -(-size(run) // (SIDE * side))
+        for run, side in zip((problem.rows, problem.columns), patch, strict=True)
+    )
+    return size(problem.batch) * down * across
+
+
+def _parts(problem: Problem, patch: tuple[int, int]) -> int:
+    if len(problem.products) > 1:
+        return 1
+    idle = 2 * problem.schedule.target.multiprocessors // _tiles(problem, patch)
+    return max(min(idle, size(depth(problem.products[0])) // MIN_SLICE, 64), 1)
