@@ -3,7 +3,7 @@
 A line names a module under `passes/`. The module `tensor.lower_to_iterdomain` holds the pass
 `lower-to-iterdomain`, and is imported when that pass is first used. `to-iterdomain` ends with
 scheduled and guarded stages, `to-kernel` with `lower-to-kernel`, and `default` with kernels that
-can be printed or simulated.
+can be printed or simulated. `finish` is the part of `default` that follows `to-kernel`.
 """
 
 from __future__ import annotations
@@ -49,6 +49,7 @@ DEFAULT = (
     "kernel.lower_mma",
     "kernel.lower_stmatrix",
     "kernel.lower_tma",
+    "kernel.overlap_mma",
     "kernel.prefetch_tma",
     "kernel.unswitch",
     "kernel.vectorize",
@@ -83,6 +84,7 @@ PIPELINES = {
     "clean-up": [*map(_name, CLEAN_UP)],
     "to-iterdomain": [*map(_name, TO_ITERDOMAIN)],
     "to-kernel": [*map(_name, TO_KERNEL)],
+    "finish": [*map(_name, DEFAULT[len(TO_KERNEL) :])],
     "default": [*map(_name, DEFAULT)],
 }
 
