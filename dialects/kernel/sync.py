@@ -114,16 +114,18 @@ class CombineOp(Collective, MemoryOp):
     """Merges states, held in local buffers, element by element across the launch variables `over`.
 
     All threads end up with the result. Given `owner`, only those of one block do, where it is 1.
-    A `serial` one has the blocks take turns. Passes expand this op before printing or simulation.
+    A `serial` one has the blocks take turns. Threads that differ only in the variables `same` hold
+    equal states. Passes expand this op before printing or simulation.
     """
 
     name = "kernel.combine"
-    syntax = "$reducers $buffers over $over{ owner $owner}{ serial$serial}"
+    syntax = "$reducers $buffers over $over{ same $same}{ owner $owner}{ serial$serial}"
     reducers = Prop(many(one_of(REDUCERS)))
     buffers = Operands()
     over = Prop(VARS)
     owner = Prop[Var | None](DECLARATION, None)  # type: ignore[arg-type]
     serial = Prop(FLAG, False)
+    same = Prop(VARS, ())
 
     @property
     def participants(self) -> tuple[str, int]:
