@@ -33,13 +33,15 @@ def _op(build: Callable[_Parameters, Any]) -> Callable[_Parameters, Any]:
 
     @functools.wraps(build)
     def op(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Any:
-        def traced_call() -> Any:
-            return call(build, f"fuser.ops.{build.__name__}", args, kwargs)
+        def traced_call() -> tuple[Any, bool]:
+            result = call(build, f"fuser.ops.{build.__name__}", args, kwargs)
+            return result, result.is_scalar
 
         if ACTIVE.get() is not None:
-            return traced_call()
+            return traced_call()[0]
         traced = trace(traced_call)
-        return traced.rebuild(interpret(traced.module, traced.constants), ())
+        result, is_scalar = traced.rebuild(interpret(traced.module, traced.constants), ())
+        return result[()] if is_scalar else result
 
     return op
 

@@ -43,7 +43,7 @@ def launch_of(
 
 
 class Choice:
-    """Serves a key that leaves something open: nests, integers, or which arrays are one."""
+    """Serves a key that leaves something open: nests, numbers, or which arrays are one."""
 
     def __init__(self, call: Arguments) -> None:
         self._is_flat = call.is_flat
@@ -52,7 +52,7 @@ class Choice:
 
     @staticmethod
     def is_needed(variant: Variant, call: Arguments) -> bool:
-        return bool(not call.is_flat or call.integers or variant.written)
+        return bool(not call.is_flat or call.integers or variant.written or variant.pinned)
 
     def __call__(self, given: Sequence[Any]) -> Any:
         values = given if self._is_flat else leaves(given)
@@ -63,13 +63,16 @@ class Choice:
 
     def add(self, variant: Variant, call: Arguments, launch: Launch) -> None:
         arrays, fixed, written = self._arrays, tuple(variant.integers), tuple(variant.written)
+        pinned = tuple(variant.pinned)
         free = [i for i in self._integers if i not in fixed]
         pick = operator.itemgetter(*fixed) if fixed else lambda values: None
 
         def key(values: Sequence[Any]) -> Hashable:
             fit = not free or all(-(2**63) <= values[i] < 2**63 for i in free)
-            return pick(values), fit, written and aliases(values, arrays, written)
+            numbers = pinned and tuple(repr(values[i]) for i in pinned)
+            return pick(values), fit, numbers, written and aliases(values, arrays, written)
 
-        if (fixed, written) not in self._tables:  # Other threads may be reading the old dict.
-            self._tables = {(fixed, written): (key, Memo(MAX_KEYS)), **self._tables}
-        self._tables[fixed, written][1].put(key(call.leaves), launch)
+        kind = fixed, pinned, written
+        if kind not in self._tables:  # Other threads may be reading the old dict.
+            self._tables = {kind: (key, Memo(MAX_KEYS)), **self._tables}
+        self._tables[kind][1].put(key(call.leaves), launch)

@@ -18,6 +18,7 @@ from fuser.jitting.arguments import Arguments, aliases
 from fuser.jitting.facts import History
 from fuser.pipelines.libraries import facts_of
 from fuser.pipelines.plan import fits, solve
+from fuser.pipelines.program import NUMBERS
 from fuser.tracing import Spec, Traced, trace
 
 _RUN_TIME_INTEGER = Spec(Array.of([], I64, memory="value"), weak=True)
@@ -37,6 +38,12 @@ class Variant:
         """The leaves that the function updates."""
         operands = list(self.specs)
         return [operands[k] for k in self.traced.written]
+
+    @property
+    def pinned(self) -> list[int]:
+        """The leaves that are numbers of which the function needed the value."""
+        operands = list(self.specs)
+        return [operands[k] for k in self.traced.pinned]
 
     def match(self, call: Arguments) -> dict[str, int] | None:
         """The value of each symbol in this call, if all facts hold in it."""
@@ -59,6 +66,7 @@ class Variant:
             and all(fits(array, view, values) for array, view in zip(types, views, strict=True))
             and (symbols or [array.align for array in types] == [view.align for view in views])
             and all(evaluate(condition, values) for condition in self.traced.conditions)
+            and all(repr(call.leaves[i]) == repr(self.specs[i].number) for i in self.pinned)
             and aliases(call.leaves, list(call.views), self.written) == self.aliases
         )
         return values if holds else None
@@ -68,6 +76,9 @@ def specialize(fn: Callable[..., Any], call: Arguments, history: History) -> Var
     """Traces `fn` under the facts that `history` chooses for this call."""
     types, integers = history.describe(call.views, call.integers)
     specs = {**{i: Spec(array) for i, array in types.items()}, **call.numbers}
+    for i in call.numbers:
+        if isinstance(call.leaves[i], NUMBERS):
+            specs[i] = dataclasses.replace(specs[i], number=call.leaves[i])
     variant = _trace(fn, call, specs, integers)
     if plain := _plain_integers(variant, history, call):
         with contextlib.suppress(TraceError):  # The function asked what a symbol's range answered.

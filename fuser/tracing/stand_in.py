@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuser.tracing.session import current, refusal
-from fuser.tracing.tree import leaves
+from fuser.tracing.tree import leaves, map_leaves
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -50,8 +50,8 @@ def call(key: object, name: str, args: Sequence[Any], kwargs: Mapping[str, Any])
 class StandIn:
     """An array or a number whose value is known only when the program runs.
 
-    One that depends on sizes alone has a `pin`, which gives its value in this call and records that
-    the program requires it. A `weak` one is a Python number.
+    One that depends only on sizes and scalar arguments has a `pin`, which gives its value in this
+    call and records that the program requires it. A `weak` one is a Python number.
     """
 
     pin: Callable[[], Any] | None = None
@@ -62,6 +62,8 @@ class StandIn:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
+        if any(isinstance(x, np.ndarray) for x in kwargs.get("out", ())) and _are_known(args):
+            return getattr(ufunc, method)(*_known(args), **kwargs)
         result = call(method, name, (ufunc, *args), kwargs)
         if isinstance(result, StandIn) and not kwargs:
             result.pin = _pin_of(getattr(ufunc, method), args)
@@ -71,6 +73,9 @@ class StandIn:
         self, function: Any, types: object, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         name = f"{function.__module__}.{function.__name__}".replace("numpy", "np")
+        is_numpys = function not in IMPLEMENTATIONS or function is np.copyto
+        if is_numpys and _are_known((args, kwargs)):
+            return function(*_known(args), **_known(kwargs))
         if kwargs.get("out") is None:
             return call(function, name, args, {k: v for k, v in kwargs.items() if k != "out"})
         result = self.__array_function__(function, types, args, {**kwargs, "out": None})
@@ -119,10 +124,18 @@ class StandIn:
         return other // self, other % self
 
 
+def _are_known(tree: Any) -> bool:
+    return all(x.pin for x in leaves(tree) if isinstance(x, StandIn))
+
+
+def _known(tree: Any) -> Any:
+    return map_leaves(lambda x: x.known() if isinstance(x, StandIn) else x, tree)
+
+
 def _pin_of(function: Callable[..., Any], operands: Sequence[Any]) -> Callable[[], Any] | None:
     if not all(x.pin if isinstance(x, StandIn) else np.ndim(x) == 0 for x in operands):
         return None
-    return lambda: function(*(x.known() if isinstance(x, StandIn) else x for x in operands))
+    return lambda: function(*_known(operands))
 
 
 def _define_operator(name: str, ufunc: np.ufunc, has_variants: bool) -> None:

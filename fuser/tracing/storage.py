@@ -161,12 +161,13 @@ class Storage(Place):
         self.storage = self
         self.initial = value
         self.doubles = [self]
+        self._is_stale = False
         self.written: set[Place] = set()
 
     def get(self) -> SSAValue:
         if self.session is not current():
             raise refusal("this array belongs to another call; pass it as an argument")
-        if any(other.written for other in self.doubles if other is not self):
+        if self._is_stale:
             raise refusal(
                 "an array and its reshape are used after one was updated in place, and only the "
                 "layout decides whether NumPy updates both; call .copy() before the reshape"
@@ -175,6 +176,8 @@ class Storage(Place):
 
     def set(self, value: SSAValue) -> None:
         self._value = value
+        for other in self.doubles:
+            other._is_stale = other is not self
 
     def select(self, whole: SSAValue) -> SSAValue:
         return whole

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,12 +26,14 @@ class Spec:
     """Stands for an array or a run-time scalar. A symbol's hint is its value in this call.
 
     A `weak` one is a Python number: it takes the dtype of the array that it meets. `same_as` is the
-    position, among the specs, of an earlier one that is the very same array.
+    position, among the specs, of an earlier one that is the very same array. `number` is a scalar's
+    value in this call, which the function gets if it needs a Python number, as a branch does.
     """
 
     array: Array
     weak: bool = False
     same_as: int | None = None
+    number: Any = None
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,14 @@ class Traced:
     """A program whose arguments are those of the specs, depth first, and then `constants`.
 
     `constants` are the arrays that the function closed over or made with NumPy. The program stands
-    for the function only in calls where all `conditions` on the symbols hold. It updates the
-    arguments at the positions `written`.
+    for the function only in calls where all `conditions` on the symbols hold, and the scalars at
+    the positions `pinned` have the same value. It updates the arguments at the positions `written`.
     """
 
     module: ModuleOp
     constants: tuple[Any, ...]
     conditions: tuple[Expr, ...]
+    pinned: tuple[int, ...]
     written: tuple[int, ...]
     structure: Any
 
@@ -81,6 +85,7 @@ def trace(
     """
     with Session(describe) as session:
         inputs: list[Tracer] = []
+        pinned: dict[int, Any] = {}
 
         def enter(leaf: Any, name: str | None) -> Any:
             if not isinstance(leaf, Spec):
@@ -88,6 +93,8 @@ def trace(
             argument = session.builder.argument(leaf.array, name)
             fresh = Tracer(Storage(argument, leaf.array.strides))
             fresh.is_scalar, fresh.weak = leaf.array.memory == "value", leaf.weak
+            if leaf.number is not None:
+                fresh.pin = functools.partial(pinned.setdefault, len(inputs), leaf.number)
             inputs.append(fresh if leaf.same_as is None else inputs[leaf.same_as])
             return inputs[-1]
 
@@ -117,7 +124,8 @@ def trace(
             for storage in dict.fromkeys(storages):
                 storage.write_back()
         module = session.builder.finish(getattr(fn, "__name__", "main").strip("<>"), results)
-    return Traced(module, tuple(session.constants), tuple(session.conditions), written, structure)
+    facts = tuple(session.conditions), tuple(sorted(pinned))
+    return Traced(module, tuple(session.constants), *facts, written, structure)
 
 
 def _parameter_names(fn: Callable[..., Any]) -> dict[int, str]:

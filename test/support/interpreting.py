@@ -21,7 +21,7 @@ class Interpreted:
 
     def _spec(self, position, arg, symbolic):
         if isinstance(arg, float):
-            return Spec(Array.of([], F64, memory="value"), weak=True)
+            return Spec(Array.of([], F64, memory="value"), weak=True, number=arg)
         if not isinstance(arg, np.ndarray):
             return arg
         shape = list(arg.shape)

@@ -34,7 +34,7 @@ def recast(g, name, other):
 def fits(x, dtype):
     low, high = BY_NUMPY[dtype].limits
     wide = x.astype(np.float64)
-    return dtype == bool or bool(((low <= wide) & (wide <= high)).all())
+    return dtype.kind == "b" or bool(((low <= wide) & (wide <= high)).all())
 
 
 def with_axis(g, rng):
