@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import re
 from collections import ChainMap
 
 from xdsl.context import Context
@@ -24,6 +25,9 @@ from fuser.dialects.tensor import Tensor
 from fuser.dialects.tensor.host import CallOp, FuncOp, Function, SymbolOp, functions
 from fuser.dialects.types import ArrayType
 
+FORMAT = 1
+"""The version of the text. It grows when the syntax changes, and older ones stay readable."""
+_STAMP = re.compile(r"^// fuser IR, format (\d{1,9})", re.MULTILINE)
 DIALECTS = (Tensor, IterDomain, Kernel, Scalar)
 _DIALECTS_IN = {
     "tensor": ("tensor",),
@@ -42,7 +46,12 @@ def context() -> Context:
 
 def parse(text: str, name: str = "<text>", first_line: int = 1) -> ModuleOp:
     """Reads and verifies a module. For errors, `text` starts at `first_line` of file `name`."""
-    module = IRParser(context(), text.removeprefix("\ufeff"), name, first_line).read()
+    text = text.removeprefix("\ufeff")
+    if (stamp := _STAMP.search(text)) and int(stamp[1]) > FORMAT:
+        line = first_line + text.count("\n", 0, stamp.start())
+        problem = f"this IR has format {stamp[1]}, and this fuser reads up to {FORMAT}: upgrade it"
+        raise IRError(problem, f"{name}:{line}")
+    module = IRParser(context(), text, name, first_line).read()
     verify(module)
     return module
 
@@ -50,7 +59,7 @@ def parse(text: str, name: str = "<text>", first_line: int = 1) -> ModuleOp:
 def to_text(module: ModuleOp) -> str:
     stream = io.StringIO()
     Printer(stream).print_op(module)
-    return stream.getvalue() + "\n"
+    return f"// fuser IR, format {FORMAT}\n{stream.getvalue()}\n"
 
 
 def verify(module: ModuleOp) -> None:

@@ -21,13 +21,14 @@ from fuser.pipelines.registry import AUTOMATIC_ONLY, PASSES, PIPELINES, pass_cla
 
 Observer = Callable[[ModulePass, ModuleOp], None]
 _HEADER = "// pipeline: "
+_INVALID = "left invalid IR"
 
 
-class PassError(FuserError):
-    """A pass crashed or left invalid IR. `reproducer` is the file that holds its input."""
+class PassError(IRError):
+    """A pass crashed, refused its input or left invalid IR. The file `reproducer` has the input."""
 
-    def __init__(self, message: str, reproducer: str = "") -> None:
-        super().__init__(message)
+    def __init__(self, message: str, where: str = "", reproducer: str = "") -> None:
+        super().__init__(message, where)
         self.reproducer = reproducer
 
 
@@ -103,15 +104,15 @@ class Pipeline:
         for position, step in enumerate(self.passes):
             try:
                 step.apply(context(), module)
-            except FuserError:
-                raise
             except Exception as error:
-                raise self._failure(original, position, error) from error
+                if isinstance(error, FuserError) and not isinstance(error, IRError):
+                    raise
+                raise self._failure(original, position, error, "failed") from error
             if verify_each or position == len(self.passes) - 1:
                 try:
                     verify(module)
                 except IRError as error:
-                    raise self._failure(original, position, error) from error
+                    raise self._failure(original, position, error, _INVALID) from error
             if after is not None:
                 after(step, module)
         return module
@@ -131,7 +132,7 @@ class Pipeline:
             raise ArgumentError(f"the pipeline has no pass `{name}`; it is `{self}`")
         return positions[name]
 
-    def _failure(self, module: ModuleOp, last: int, error: Exception) -> PassError:
+    def _failure(self, module: ModuleOp, last: int, error: Exception, verdict: str) -> PassError:
         """Runs the passes before `last` again, to find the first at fault and save its input."""
         verify(module)
         text, culprit = to_text(module), self.passes[last]
@@ -140,13 +141,12 @@ class Pipeline:
             try:
                 verify(module)
             except IRError as earlier:
-                culprit, error = step, earlier
+                culprit, error, verdict = step, earlier, _INVALID
                 break
             text = to_text(module)
-        cause = (
-            "left invalid IR" if isinstance(error, IRError) else f"raised {type(error).__name__}"
-        )
-        message = f"pass `{culprit.name}` {cause}: {error}"
+        if not isinstance(error, IRError):
+            error = IRError(f"{type(error).__name__}: {error}")
+        message = f"{error.message}\nThe pass `{culprit.name}` {verdict}."
         header = f"{_HEADER}{culprit}\n" if culprit.name in PASSES else ""
         try:
             with tempfile.NamedTemporaryFile(
@@ -154,9 +154,9 @@ class Pipeline:
             ) as file:
                 file.write(header + text)
         except OSError as refusal:
-            return PassError(f"{message}\nIts input could not be saved: {refusal}")
+            return PassError(f"{message} Its input could not be saved: {refusal}", error.where)
         advice = "To replay it: fuser-opt" if header else "Its input is saved in"
-        return PassError(f"{message}\n{advice} {file.name}", file.name)
+        return PassError(f"{message} {advice} {file.name}", error.where, file.name)
 
 
 def _build(spec: ArgSpec) -> Iterator[ModulePass]:

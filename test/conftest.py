@@ -1,6 +1,7 @@
 """Options, markers and fixtures for all tests."""
 
 import functools
+import tempfile
 
 import pytest
 from support import default_device, has_gpu
@@ -31,8 +32,9 @@ def device():
 
 @pytest.fixture(autouse=True, scope="session")
 def _private_cache_and_strict_passes(tmp_path_factory):
-    """Keeps the user's disk cache out of the tests, and verifies the IR after every pass."""
+    """Gives the tests a disk cache and reproducers of their own, and verifies after every pass."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("temporary")))
         patch.setattr(Pipeline, "run", functools.partialmethod(Pipeline.run, verify_each=True))
         yield

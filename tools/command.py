@@ -11,8 +11,12 @@ from pathlib import Path
 from xdsl.dialects.builtin import ModuleOp
 
 from fuser.dialects.errors import ArgumentError, FuserError, IRError
+from fuser.dialects.kernel.control import ForOp
 from fuser.dialects.kernel.control import FuncOp as KernelFuncOp
+from fuser.dialects.kernel.memory import AllocOp, CopyOp, StoreOp
+from fuser.dialects.kernel.sync import CombineOp
 from fuser.dialects.limits import MAX_TEXT
+from fuser.dialects.op import Op, walk
 from fuser.dialects.tensor.host import functions
 from fuser.pipelines.pipeline import Pipeline
 
@@ -32,9 +36,20 @@ def read_source(path: str) -> tuple[str, str]:
 
 
 def to_kernels(module: ModuleOp) -> Pipeline:
-    """The default pipeline; or no pass at all, for a module that is at the kernel level already."""
-    lowered = any(isinstance(function, KernelFuncOp) for function in functions(module).values())
-    return Pipeline() if lowered else Pipeline.default()
+    """The passes that a module still needs. Finished kernels get none, so their faults show."""
+    kernels = [f for f in functions(module).values() if isinstance(f, KernelFuncOp)]
+    if not kernels:
+        return Pipeline.default()
+    asks = any(_awaits_a_pass(op) for kernel in kernels for op in walk(kernel, Op))
+    return Pipeline.parse("finish") if asks else Pipeline()
+
+
+def _awaits_a_pass(op: Op) -> bool:
+    if isinstance(op, AllocOp):
+        return op.array.memory == "shared" and op.offset < 0
+    if isinstance(op, ForOp):
+        return op.kind not in ("serial", "unroll")
+    return isinstance(op, CombineOp) or (isinstance(op, StoreOp | CopyOp) and bool(op.via))
 
 
 def diagnostic(error: FuserError, source: str) -> str:
@@ -55,6 +70,8 @@ def run_tool(parser: argparse.ArgumentParser, work: Callable[[argparse.Namespace
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the flush at exit.
     except OSError as error:
         print(f"{error.filename or parser.prog}: error: {error.strerror}", file=sys.stderr)
+    except MemoryError:
+        print(f"{options.file}: error: out of memory", file=sys.stderr)
     except KeyboardInterrupt:
         return 130
     else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
+import io
 import re
 import sys
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from typing import TextIO
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from fuser.dialects.errors import FuserError
+from fuser.dialects.errors import ArgumentError, FuserError
 from fuser.dialects.module import parse, to_text
 from fuser.dialects.target import TARGETS, set_target, target_of
 from fuser.pipelines.pipeline import Pipeline
@@ -34,7 +34,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("file", nargs="?", default="-", help="IR of any level; standard input if left out")
     add("-p", "--passes", action="append", default=[], help="passes and pipelines: a,b{x=1}")
     add("-t", "--target", choices=("mlir", "cuda", "ptx"), default="mlir", help="what to print")
-    add("-o", "--output", metavar="FILE", help="write there, not to standard output")
+    add("-o", "--output", default="-", metavar="FILE", help="write there, not to standard output")
     add(
         "--arch", choices=TARGETS, help="the architecture to compile for; else the file's, or sm_90"
     )
@@ -65,36 +65,42 @@ def _translate(module: ModuleOp, target: str) -> str:
     return cuda if target == "cuda" else to_ptx(cuda, target_of(module).arch)
 
 
+def _process(options: argparse.Namespace, module: ModuleOp, text: str, out: TextIO) -> None:
+    def show(step: ModulePass, module: ModuleOp) -> None:
+        out.write(f"// IR after {step.name}:\n{to_text(module)}\n")
+
+    if options.arch:
+        set_target(module, TARGETS[options.arch])
+    if options.passes:
+        pipeline = Pipeline.parse(",".join(filter(None, options.passes)))
+    else:
+        pipeline = Pipeline.of_reproducer(text) if options.target == "mlir" else to_kernels(module)
+    pipeline.run(module, verify_each=True, after=show if options.print_between_passes else None)
+    out.write(_translate(module, options.target))
+
+
 def _optimize(options: argparse.Namespace) -> None:
+    """An output file is written last, so it may be the input."""
     text, name = read_source(options.file)
-    chosen = Pipeline.parse(",".join(options.passes)) if options.passes else None
-    with contextlib.ExitStack() as stack:
-        out: TextIO = sys.stdout
-        if options.output not in (None, "-"):
-            out = stack.enter_context(Path(options.output).open("w", encoding="utf-8"))
-
-        def show(step: ModulePass, module: ModuleOp) -> None:
-            out.write(f"// IR after {step.name}:\n{to_text(module)}\n")
-
-        for number, (part, line) in enumerate(
-            _parts(text) if options.split_input_file else [(text, 1)]
-        ):
-            out.write(f"{SEPARATOR}\n" if number else "")
-            try:
-                module = parse(part, name, line)
-                if options.arch:
-                    set_target(module, TARGETS[options.arch])
-                unasked = (
-                    Pipeline.of_reproducer(text) if options.target == "mlir" else to_kernels(module)
-                )
-                after = show if options.print_between_passes else None
-                (chosen or unasked).run(module, verify_each=True, after=after)
-                out.write(_translate(module, options.target))
-            except FuserError as error:
-                if not options.verify_diagnostics:
-                    raise
-                out.write(diagnostic(error, name) + "\n")
+    saved = io.StringIO()
+    out = sys.stdout if options.output == "-" else saved
+    for number, (part, line) in enumerate(
+        _parts(text) if options.split_input_file else [(text, 1)]
+    ):
+        out.write(f"{SEPARATOR}\n" if number else "")
+        try:
+            _process(options, parse(part, name, line), part, out)
+        except FuserError as error:
+            if isinstance(error, ArgumentError) or not options.verify_diagnostics:
+                raise
+            out.write(diagnostic(error, name) + "\n")
+    if out is saved:
+        Path(options.output).write_text(saved.getvalue(), encoding="utf-8")
 
 
 def main() -> int:
     return run_tool(argument_parser(), _optimize)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -60,7 +60,9 @@ def test_mutated_text_is_refused_with_a_line_or_survives_a_round_trip(examples):
     ],
 )
 def test_an_error_names_the_line_of_the_op(fault):
-    text = f"tensor.kernel @f(%x: !tensor.array<[4], f32>) {{\n\n{fault}\n\n\ntensor.write %x to %x }}"
+    text = (
+        f"tensor.kernel @f(%x: !tensor.array<[4], f32>) {{\n\n{fault}\n\n\ntensor.write %x to %x }}"
+    )
     with pytest.raises(IRError) as caught:
         parse(text, "f.mlir", first_line=10)
     assert caught.value.where == "f.mlir:12"

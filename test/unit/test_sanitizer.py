@@ -10,7 +10,6 @@ from fuser.dialects.dtypes import F32
 from fuser.dialects.errors import SanitizerError
 from fuser.dialects.types import Array
 
-
 BOUNDS = {
     "past the end": (
         lambda: warp(copy("x[tid.x + 33]", "r[0]")),
