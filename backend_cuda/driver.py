@@ -14,6 +14,7 @@ from fuser.dialects.errors import ArgumentError, FuserError
 from fuser.dialects.target import Target
 
 OLDEST_CAPABILITY = 80
+LEGACY_STREAM = 0
 
 
 class DriverError(FuserError):
@@ -112,4 +113,5 @@ class Allocation:
 
 def _free(device: Device, address: int) -> None:
     with contextlib.suppress(DriverError), device.current():
+        cuda.cuStreamSynchronize(LEGACY_STREAM)  # cuMemFree does not promise to wait.
         cuda.cuMemFree(address)

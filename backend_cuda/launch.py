@@ -1,10 +1,9 @@
-"""Loads kernels, and holds their parameters on the way to `cuLaunchKernel`."""
+"""Loads kernels, and holds their parameters on the way to `cuLaunchKernelEx`."""
 
 from __future__ import annotations
 
 import collections
 import ctypes
-import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -15,10 +14,9 @@ from cuda.bindings import driver as cuda
 
 from fuser.backend_cuda.driver import Device, call
 from fuser.backend_cuda.printer import MAX_PARAMETERS
-from fuser.backend_cuda.source import Source, TensorMap
+from fuser.backend_cuda.source import Source
 from fuser.dialects.dtypes import BOOL, F32, F64, DType
 from fuser.dialects.errors import ScheduleError
-from fuser.dialects.index import evaluate
 
 SLOT = 8
 """Bytes that the argument block has for each parameter."""
@@ -28,6 +26,7 @@ TABLE = SLOT * (MAX_PARAMETERS + MAX_MAPS)
 IDLE_MODULES = 256
 """A module that nothing uses any more is unloaded once so many others have become idle too."""
 _STATIC_SHARED = 48 << 10
+_REMEMBERED_STREAMS = 64
 
 
 class _Arguments(threading.local):
@@ -67,20 +66,37 @@ class Function:
                 each = call(occupancy, self.handle, source.launch.threads, source.shared)
                 self.most_blocks = each * device.target.multiprocessors
 
-    def launcher(self, source: Source, symbols: Mapping[str, int]) -> Callable[..., Any]:
-        """A function of a stream, a parameter table and 0, which returns `(status,)`."""
+    def configurations(self, source: Source, symbols: Mapping[str, int]) -> Configurations | None:
+        """How to launch it at these sizes; None if its grid is empty."""
         grid = source.grid(symbols)
         blocks = grid[0] * grid[1] * grid[2]
-        sizes = (self.handle, *grid, *source.launch.block, source.shared)
-        if not blocks:
-            return lambda stream, table, extra: (0,)
-        if self.most_blocks is None:
-            return functools.partial(cuda.cuLaunchKernel, *sizes)
-        if blocks > self.most_blocks:
+        if self.most_blocks is not None and blocks > self.most_blocks:
             raise ScheduleError(
                 f"the {blocks} blocks of {source.name} must run at once; {self.most_blocks} can"
             )
-        return lambda stream, table, extra: cuda.cuLaunchCooperativeKernel(*sizes, stream, table)
+        return Configurations(source, grid) if blocks else None
+
+
+class Configurations(dict[int, Any]):
+    """By stream, the `CUlaunchConfig` of a launch. None ever changes, so threads share them."""
+
+    def __init__(self, source: Source, grid: tuple[int, int, int]) -> None:
+        self._source, self._grid = source, grid
+
+    def __missing__(self, stream: int) -> Any:
+        source, config = self._source, cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = self._grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = source.launch.block
+        config.sharedMemBytes, config.hStream = source.shared, cuda.CUstream(stream)
+        if source.cooperative:
+            attribute = cuda.CUlaunchAttribute()
+            attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            attribute.value.cooperative = 1
+            config.attrs, config.numAttrs = [attribute], 1
+        if len(self) >= _REMEMBERED_STREAMS:
+            self.clear()
+        self[stream] = config
+        return config
 
 
 def load(device: Device, source: Source, cubin: bytes) -> Function:
@@ -116,32 +132,3 @@ def scalar_encoder(dtype: DType) -> Callable[[Any], bytes]:
         kind = ctypes.c_float if dtype is F32 else ctypes.c_double
         return lambda value: bytes(kind(float(value)))
     return lambda value: np.array(dtype.round(float(value)), dtype.numpy).tobytes()
-
-
-def map_encoder(described: TensorMap, symbols: Mapping[str, int]) -> Callable[[int], Any]:
-    """Turns the address of an argument into its `CUtensorMap`. CUDA lists axes innermost first."""
-    size, rank = described.dtype.size, len(described.box)
-    offset = evaluate(described.offset, symbols) * size
-    # An empty array has no map, and no box is read from it.
-    shape = [cuda.cuuint64_t(max(evaluate(e, symbols), 1)) for e in reversed(described.shape)]
-    strides = [cuda.cuuint64_t(evaluate(e, symbols) * size) for e in described.strides[-2::-1]]
-    swizzle = f"{described.swizzle}B" if described.swizzle else "NONE"
-    element = getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}")
-    layout = (
-        shape,
-        strides or [cuda.cuuint64_t(0)],
-        [cuda.cuuint32_t(side) for side in reversed(described.box)],
-        [cuda.cuuint32_t(1)] * rank,
-        cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-
-    @functools.lru_cache(maxsize=256)
-    def encode(address: int) -> Any:
-        if not address:
-            return cuda.CUtensorMap()
-        return call(cuda.cuTensorMapEncodeTiled, element, rank, address + offset, *layout)
-
-    return encode

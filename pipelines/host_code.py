@@ -9,9 +9,10 @@ sizes, on the device or on the array library is a constant that the function clo
         block, table = arguments.state
         p0 = c2(a0)
         a1 = c3(); p1 = c4(a1)
-        c5(block, 0, p0, p1, *c6)
-        status = c7(stream, table, 0)[0]
-        if status: fail(status, c8)
+        c5(block, 0, p0, p1, c6)
+        if c8 is not None:
+            status = launch(c8[stream], c7, table, 0)[0]
+            if status: fail(status, c9)
         return [a1]
 """
 
@@ -26,7 +27,7 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from fuser.backend_cuda import Source, launch
+from fuser.backend_cuda import Source, launch, tensor_maps
 from fuser.backend_cuda.driver import Device, call, fail
 from fuser.dialects.index import evaluate
 from fuser.pipelines.libraries import STAGING, Library, Run
@@ -65,7 +66,11 @@ class HostCode:
                 "    return run",
             ]
         )
-        scope: dict[str, Any] = {"arguments": launch.arguments, "fail": fail}
+        scope: dict[str, Any] = {
+            "arguments": launch.arguments,
+            "launch": cuda.cuLaunchKernelEx,
+            "fail": fail,
+        }
         exec(compile(text, "<fuser host code>", "exec"), scope)
         self._bind: Callable[..., Run] = scope["bind"]
 
@@ -127,7 +132,7 @@ class HostCode:
         table = "table"
         if maps:
             table, pack = f"table - {launch.SLOT * len(maps)}", _packer("Q" * len(maps))
-            pointers = ", ".join(f"m{k}.getPtr()" for k in maps)
+            pointers = ", ".join(f"m{k}.address" for k in maps)
             offset = launch.TABLE - launch.SLOT * len(maps)
             lines.append(f"{self._constant(lambda s: pack)}(block, {offset}, {pointers})")
         slots = ["8s" if self._plan.buffers[i].memory == "value" else "Q" for i in step.buffers]
@@ -135,11 +140,16 @@ class HostCode:
         values = [*(f"p{i}" for i in step.buffers), *(f"q{k}" for k in spaces)]
         for symbol in source.symbols:
             values.append(self._constant(functools.partial(_value, symbol)))
-        start = self._constant(lambda s: s.functions[step.kernel].launcher(source, s.symbols))
+        handle = self._constant(lambda s: s.functions[step.kernel].handle)
+        configs = self._constant(
+            lambda s: s.functions[step.kernel].configurations(source, s.symbols)
+        )
+        action = self._constant(lambda s: f"launching {source.name}")
         lines += [
             f"{self._constant(lambda s: fill)}(block, 0, {', '.join(values)})",
-            f"status = {start}(stream, {table}, 0)[0]",
-            f"if status: fail(status, {self._constant(lambda s: f'launching {source.name}')})",
+            f"if {configs} is not None:",
+            f"    status = launch({configs}[stream], {handle}, {table}, 0)[0]",
+            f"    if status: fail(status, {action})",
             *(f"del w{k}" for k in spaces),
         ]
 
@@ -164,7 +174,7 @@ def _value(e: Any, setting: Setting) -> int:
 
 
 def _map_encoder(source: Source, k: int, setting: Setting) -> Callable[[int], Any]:
-    return launch.map_encoder(source.maps[k], setting.symbols)
+    return tensor_maps.encoder(source.maps[k], setting.symbols)
 
 
 def _clear(size: int, address: int, stream: int) -> None:

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Memo(dict[Hashable, T]):
-    """Reading it is as quick as reading a dict, and takes no lock. The oldest entry leaves first."""
+    """It is as quick to read as a dict, and takes no lock then. The oldest entry leaves first."""
 
     def __init__(self, limit: int) -> None:
         self._limit, self._lock = limit, threading.Lock()

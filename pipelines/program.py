@@ -58,7 +58,7 @@ def _key(value: Any) -> Hashable:
 
 
 class Program:
-    """Call it with arrays of one library, and numbers for the arguments that are passed by value."""
+    """Call it with arrays of one library, and numbers for the arguments passed by value."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan

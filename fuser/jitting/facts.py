@@ -12,7 +12,7 @@ import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-from fuser.dialects.index import ONE, Expr, const, estimate, symbol
+from fuser.dialects.index import ONE, Expr, const, estimate, row_major, symbol
 from fuser.dialects.index.expr import UNBOUNDED
 from fuser.dialects.types import Array
 from fuser.pipelines.view import View
@@ -21,6 +21,7 @@ COMPILATIONS = 4
 MOST_DIVISOR = 16
 """So many elements of any type fill the widest access."""
 USEFUL_DIVISOR = 4
+LEAST_BOUND = 128
 HEADROOM = 4
 """A bound that was outgrown is set so many times higher than it has to be."""
 NARROW = 1 << 30
@@ -55,7 +56,7 @@ class _Facts:
                 return self
             past = abs(self.value)
             divisor = math.gcd(n, past * (past > 1), MOST_DIVISOR)
-            new = _Facts(value, left, divisor, _ceiling(max(n, past)))
+            new = _Facts(value, left, divisor, _ceiling(max(n, past, LEAST_BOUND)))
         elif n % self.divisor or 0 < self.bound < n:
             bound = HEADROOM * _ceiling(n) if 0 < self.bound < n else self.bound
             new = _Facts(value, left, math.gcd(n, self.divisor), bound)
@@ -110,7 +111,8 @@ class History:
         if old is None:
             new = _Facts(value)
             if at_once and n > 1:
-                new = _Facts(value, divisor=math.gcd(n, MOST_DIVISOR), bound=_ceiling(n))
+                divisor = math.gcd(n, MOST_DIVISOR)
+                new = _Facts(value, divisor=divisor, bound=_ceiling(max(n, 2 * divisor)))
         elif n == 1 and old.value != value and old.left > old.tight:
             # A size of 1 takes an axis away, which is worth a compilation while there are enough.
             self._facts[name] = dataclasses.replace(old, left=old.left - 1)
@@ -133,23 +135,20 @@ class History:
 
     def _strides(self, position: int, view: View, shape: list[Expr], growth: float) -> list[Expr]:
         """A stride that steps just over the axes inside it is their product, whatever they are."""
-        steps = view.facts.strides
-        strides: list[Expr] = list(steps)
-        inside = ONE
-        for axis in sorted(reversed(range(len(shape))), key=lambda a: _order(view, steps, a)):
-            step = estimate(steps[axis])
-            if axis not in view.moving_axes or abs(step) == estimate(inside):
-                strides[axis] = inside if step >= 0 else -inside
-            elif step:
+        if view.is_empty:
+            return list(row_major(shape))
+        strides, inside = list(row_major(shape)), ONE
+        axes = [axis for axis, extent in enumerate(shape) if extent is not ONE]
+        for axis in sorted(axes, key=lambda a: (abs(view.strides[a]), view.shape[a], -a)):
+            step = view.strides[axis]
+            if abs(step) == estimate(inside):
+                strides[axis] = inside if step > 0 else -inside
+            else:
                 facts = self._learn((position, axis, "stride"), step, bool(self._dynamic))
                 strides[axis] = self._spell(dataclasses.replace(facts, bound=0), growth)
             if step:
                 inside = strides[axis] * shape[axis] * (1 if step > 0 else -1)
         return strides
-
-
-def _order(view: View, steps: tuple[Expr, ...], axis: int) -> int:
-    return 0 if view.is_empty else abs(estimate(steps[axis]))
 
 
 def _growth(sizes: list[_Facts]) -> float:

@@ -10,11 +10,9 @@ from typing import Any
 from cuda.bindings import driver as cuda
 from numpy.typing import NDArray
 
-from fuser.backend_cuda.driver import Allocation, Device, call
+from fuser.backend_cuda.driver import LEGACY_STREAM, Allocation, Device, call
 from fuser.pipelines.libraries.base import Library, Run, strided_view
 from fuser.pipelines.view import View
-
-_LEGACY_STREAM = 0
 
 
 class NumPy(Library):
@@ -51,7 +49,7 @@ class Staged:
         if size:
             with device.current():
                 call(cuda.cuMemcpyHtoD, staged.view.span[0], start, size)
-                call(cuda.cuStreamSynchronize, _LEGACY_STREAM)  # The copy may return early.
+                call(cuda.cuStreamSynchronize, LEGACY_STREAM)  # The copy may return early.
         return staged
 
 
@@ -78,7 +76,7 @@ class Staging(Library):
         return lambda: Staged.empty(layout, device)
 
     def stream(self, device: Device) -> Callable[[], int]:
-        return lambda: _LEGACY_STREAM
+        return lambda: LEGACY_STREAM
 
     def entered(self, run: Run, device: Device) -> Run:
         def enter(*arrays: Any) -> list[Any]:
