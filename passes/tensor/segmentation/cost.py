@@ -24,6 +24,8 @@ MAX_SIZE = 400
 """The largest kernel. An op counts once for each index map under which it is needed."""
 ARRAY_SIZE = 4
 """What an array that is read or written counts towards that."""
+REDUCTION_SIZE = 32
+"""What a reduction counts, for the registers that its accumulators hold."""
 NESTED_RESHAPE = 4
 """Each reshape that follows another view multiplies the size of index expressions by about this."""
 
@@ -111,10 +113,16 @@ def measure(values: Iterable[SSAValue], in_memory: Callable[[SSAValue], bool]) -
             cost.size += 1 if value in cost.reads else ARRAY_SIZE
             cost.reads[value] = cost.reads.get(value, 0) + frame.evaluations
         elif isinstance(op, Op) and not isinstance(op, ConstantOp):
-            cost.size += NESTED_RESHAPE**frame.reshapes if isinstance(op, ReshapeOp) else 1
+            cost.size += _size(op, frame)
             cost.instructions += _instructions(op) * frame.evaluations
             pending += [(x, frame.through(op, i)) for i, x in enumerate(op.operands)]
     return cost
+
+
+def _size(op: Op, frame: Frame) -> int:
+    if isinstance(op, ReshapeOp):
+        return int(NESTED_RESHAPE**frame.reshapes)
+    return REDUCTION_SIZE if isinstance(op, ReduceOp) else 1
 
 
 def _instructions(op: Op) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 
 from xdsl.ir import SSAValue
@@ -17,7 +18,7 @@ from fuser.passes.tensor.segmentation.legality import fits
 from fuser.passes.tensor.segmentation.plan import Group, Plan
 
 MAX_PARTNERS = 6
-"""How many of the groups that read a value are tried as partners for one more."""
+"""If no more groups than this read a value, every pair of them is tried."""
 
 
 def fuse(plan: Plan) -> None:
@@ -27,6 +28,7 @@ def fuse(plan: Plan) -> None:
     small = sum(len(group.ops) for group in groups) <= 4 * MAX_SIZE
     if len(groups) > 1 and not (small and fusion.merge(groups)):
         fusion.merge_neighbours()
+        fusion.merge_crowds()
         fusion.merge_alike()
 
 
@@ -53,6 +55,23 @@ class _Fusion:
             *_, a, b = heapq.heappop(queue)
             if a in alive and b in alive and (union := self.merge([a, b])):
                 offer(union)
+
+    def merge_crowds(self) -> None:
+        """Where too many groups read one value to try all pairs, each tries the last few."""
+        plan = self.plan
+        for value, readers in list(plan.readers.items()):
+            if len(readers) <= MAX_PARTNERS:
+                continue
+            recent: list[Group] = []
+            for group in sorted(readers, key=plan.order.position.__getitem__):
+                if value not in _shared_inputs(group):
+                    continue
+                for other in reversed(recent[-2:]):
+                    if union := self.merge([other, group]):
+                        recent.remove(other)
+                        group = union
+                        break
+                recent.append(group)
 
     def merge_alike(self) -> None:
         """Pairs up equal groups that are over sooner than their launch, as in an optimiser."""
@@ -93,11 +112,11 @@ class _Fusion:
         plan, operands = self.plan, _matmul_inputs(group)
         inputs = [value for value in group.reads if value not in operands]
         yield from (plan.producer[value] for value in inputs if value in plan.producer)
-        largest = max(map(size_in_bytes, group.reads), default=0)
-        major = [value for value in inputs if 8 * size_in_bytes(value) >= largest]
-        for value in (*(store.value for store in group.stores), *major):
-            readers = itertools.islice(reversed(plan.readers.get(value, {})), MAX_PARTNERS)
-            yield from readers
+        for store in group.stores:
+            yield from itertools.islice(plan.readers.get(store.value, ()), MAX_PARTNERS)
+        for value in _shared_inputs(group):
+            if len(readers := plan.readers[value]) <= MAX_PARTNERS:
+                yield from readers
 
     def _saving(self, a: Group, b: Group) -> int:
         """Roughly how many bytes a merge would spare, which orders the attempts."""
@@ -114,12 +133,18 @@ class _Fusion:
             cost = measure(values, lambda v: v in plan.home and v not in group.owned)
             moved = cost.bytes_read + sum(size_in_bytes(store.value) for store in group.stores)
             total = LAUNCH + time(moved, cost.instructions)
-            for argument in (plan.updates.get(store.target) for store in group.stores):
-                if argument is not None and not reads_in_step(group, argument):
-                    total += LAUNCH + 2 * size_in_bytes(argument)
             too_large = cost.size + ARRAY_SIZE * len(group.stores) > MAX_SIZE
-            self._times[group] = float("inf") if too_large else total
+            self._times[group] = math.inf if too_large else total + self._copying_back(group)
         return self._times[group]
+
+    def _copying_back(self, group: Group) -> float:
+        """The time of the copies for the updates that `group` cannot make in place."""
+        updates = [(self.plan.updates.get(store.target), store.target) for store in group.stores]
+        return sum(
+            LAUNCH + 2 * size_in_bytes(argument)
+            for argument, buffer in updates
+            if argument is not None and not reads_in_step(group, argument, buffer)
+        )
 
 
 def _matmul_inputs(group: Group) -> set[SSAValue]:
@@ -131,6 +156,12 @@ def _matmul_inputs(group: Group) -> set[SSAValue]:
                 value = value.owner.source
             found.add(value)
     return found
+
+
+def _shared_inputs(group: Group) -> list[SSAValue]:
+    """The large inputs of `group`, which a sibling could read with it."""
+    largest, operands = max(map(size_in_bytes, group.reads), default=0), _matmul_inputs(group)
+    return [v for v in group.reads if 8 * size_in_bytes(v) >= largest and v not in operands]
 
 
 def _feeds_matmul(groups: Sequence[Group]) -> bool:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xdsl.ir import SSAValue
 
-from fuser.dialects.op import ops_in
-from fuser.dialects.tensor.builder import Builder
+from fuser.dialects.index import Expr
+from fuser.dialects.op import Op, ops_in
+from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.tensor.host import FuncOp, WriteOp
-from fuser.passes.tensor.graph import ELEMENTWISE, is_empty
+from fuser.dialects.tensor.views import ConcatOp, PadOp, ViewOp
+from fuser.passes.tensor.graph import ELEMENTWISE, Index, any_index, is_empty
 from fuser.passes.tensor.rewriting import erase
 from fuser.passes.tensor.segmentation.plan import Group, Plan, Store
 
@@ -42,7 +46,7 @@ def place_updates(plan: Plan) -> None:
 
 def _move(plan: Plan, writer: Group, buffer: SSAValue, argument: SSAValue) -> bool:
     others = [group for group in plan.readers.get(argument, ()) if group is not writer]
-    if not reads_in_step(writer, argument):
+    if not reads_in_step(writer, argument, buffer):
         return False
     if not all(plan.order.require(reader, writer) for reader in others):
         return False
@@ -51,12 +55,39 @@ def _move(plan: Plan, writer: Group, buffer: SSAValue, argument: SSAValue) -> bo
     return True
 
 
-def reads_in_step(group: Group, argument: SSAValue) -> bool:
-    """Whether only elementwise ops lie between `argument` and the stores of `group`."""
-    reached = {argument}
+def reads_in_step(group: Group, argument: SSAValue, buffer: SSAValue) -> bool:
+    """Whether each element of `argument` is read only where that element of `buffer` is made.
+
+    Elementwise ops keep all stores in step. Views that cancel, as in `x[1:] += 1`, keep only one.
+    """
+    reached, is_elementwise = {argument}, True
     for op in group.ops:
         if not reached.isdisjoint(op.operands):
-            if not isinstance(op, ELEMENTWISE):
+            is_elementwise &= isinstance(op, ELEMENTWISE)
+            reached.update(op.results)
+    stores = [s for s in group.stores if not reached.isdisjoint((s.value, *s.indices))]
+    if is_elementwise:
+        return True
+    if len(stores) > 1 or stores[0].target is not buffer or stores[0].indices:
+        return False
+    at = any_index(shape_of(argument))
+    needed: dict[SSAValue, set[Index]] = {stores[0].value: {at}}
+    for op in reversed(group.ops):
+        for index in [index for result in op.results for index in needed.get(result, ())]:
+            if (sources := _operand_indices(op, index)) is None:
                 return False
-            reached.add(op.result)
-    return True
+            for operand, source in zip(op.operands, sources, strict=True):
+                if operand in reached:
+                    needed.setdefault(operand, set()).add(tuple(source))
+    return needed[argument] == {at}
+
+
+def _operand_indices(op: Op, index: Index) -> list[Sequence[Expr]] | None:
+    """The one element of each operand that element `index` of the result needs."""
+    if isinstance(op, ViewOp):
+        return [op.source_index(index)]
+    if isinstance(op, PadOp):
+        return [op.source_index(index)[0]]
+    if isinstance(op, ConcatOp):
+        return [source for source, _ in op.source_indices(index)]
+    return [index] * len(op.operands) if isinstance(op, ELEMENTWISE) else None

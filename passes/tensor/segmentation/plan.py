@@ -32,7 +32,10 @@ class Store:
 
 @dataclass(eq=False)
 class Group:
-    """`ops` compute the `stores` from `reads`. `owned` are the cut values among their results."""
+    """`ops` compute the `stores` from `reads`. `owned` are the cut values among their results.
+
+    Both lists are in depth-first order, which does not depend on the rest of the function.
+    """
 
     stores: list[Store]
     owned: frozenset[SSAValue]
@@ -122,17 +125,20 @@ class Plan:
     def group(self, stores: Sequence[Store], owned: Iterable[SSAValue] = ()) -> Group:
         """The group that does `stores`, and computes the cut values `owned` on the way."""
         own = frozenset(owned)
-        ops: set[Op] = set()
+        ops: list[Op] = []
+        seen: set[Op] = set()
         reads: dict[SSAValue, None] = {}
-        pending = [value for store in stores for value in (store.value, *store.indices)][::-1]
+        pending: list[SSAValue | Op] = [v for s in stores for v in (s.value, *s.indices)][::-1]
         while pending:
-            value = pending.pop()
-            if value in self.home and value not in own:
-                reads[value] = None
-            elif isinstance(op := value.owner, Op) and op not in ops:
-                ops.add(op)
-                pending += reversed(op.operands)
-        return Group(list(stores), own, sorted(ops, key=self._position.__getitem__), list(reads))
+            item = pending.pop()
+            if isinstance(item, Op):
+                ops.append(item)
+            elif item in self.home and item not in own:
+                reads[item] = None
+            elif isinstance(op := item.owner, Op) and op not in seen:
+                seen.add(op)
+                pending += [op, *reversed(op.operands)]
+        return Group(list(stores), own, ops, list(reads))
 
     def add(self, group: Group, *predecessors: Group) -> Group:
         producers = [self.producer[value] for value in group.reads if value in self.producer]
@@ -166,11 +172,9 @@ class Plan:
         return self.moved.get(buffer, buffer)
 
     def buffers(self, group: Group) -> list[SSAValue]:
-        """What the kernel of `group` is called with: arguments, other inputs, then outputs."""
-        inputs = [self.resolve(self.home[value]) for value in group.reads]
-        arguments = self.function.body.args
-        inputs.sort(key=lambda b: b.index if b.owner is self.function.body else len(arguments))
-        return list(dict.fromkeys([*inputs, *(self.resolve(s.target) for s in group.stores)]))
+        """What the kernel of `group` is called with: inputs as it needs them, then outputs."""
+        used = [*(self.home[value] for value in group.reads), *(s.target for s in group.stores)]
+        return list(dict.fromkeys(map(self.resolve, used)))
 
     def key(self, group: Group) -> Hashable:
         """Equal for groups whose kernels are the same but for names."""
@@ -194,7 +198,7 @@ class Plan:
             arg.name_hint = buffer.name_hint
         values: dict[SSAValue, SSAValue]
         values = {value: inner[self.resolve(self.home[value])] for value in group.reads}
-        for op in group.ops:
+        for op in sorted(group.ops, key=self._position.__getitem__):
             copy = op.clone_without_regions(values)
             copy.location = op.location
             block.add_op(copy)
