@@ -26,12 +26,14 @@ class CudaForm:
 class Bound:
     """A result is within `ulps + growth * |first operand|` units in the last place of the true one.
 
-    No ulps means NumPy's bits. With `flushes`, a result below the normal range may be zero.
+    No ulps means NumPy's bits. With `flushes`, a result below the normal range may be zero. A
+    result smaller than `least` counts in the units of `least`.
     """
 
     ulps: float = 0
     growth: float = 0
     flushes: bool = False
+    least: float = 0
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,17 @@ from numpy.typing import NDArray
 Values = NDArray[Any]
 
 
+def precisely(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Computes float32 in float64, since NumPy's own float32 functions differ between CPUs."""
+
+    def widened(*operands: Values) -> Any:
+        if operands[0].dtype != np.float32:
+            return function(*operands)
+        return function(*(x.astype(np.float64) for x in operands)).astype(np.float32)
+
+    return widened
+
+
 def _each(function: Callable[[float], float]) -> Callable[[Values], Values]:
     ufunc = np.frompyfunc(function, 1, 1)
     return lambda x: np.asarray(ufunc(x), np.float64).astype(x.dtype)

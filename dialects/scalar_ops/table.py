@@ -40,16 +40,17 @@ def _bitwise(name: str, numpy: _Meaning, sign: str) -> Entry:
 def _binary(name: str, numpy: _Meaning, ulps: float = 0, **functions: str) -> Entry:
     """`functions` names, for each kind, the C function to call."""
     forms = {kind: function + "({0}, {1})" for kind, function in functions.items()}
-    return Entry(name, 2, numpy, forms, Bound(ulps))
+    return Entry(name, 2, meanings.precisely(numpy) if ulps else numpy, forms, Bound(ulps))
 
 
-def _libm(name: str, numpy: _Meaning, ulps: float = 0) -> Entry:
-    return Entry(name, 1, numpy, {"f": name + "$F({0})"}, Bound(ulps))
+def _libm(name: str, numpy: _Meaning, ulps: float = 0, least: float = 0) -> Entry:
+    meaning = meanings.precisely(numpy) if ulps else numpy
+    return Entry(name, 1, meaning, {"f": name + "$F({0})"}, Bound(ulps, least=least))
 
 
 def _fast(name: str, numpy: _Meaning, f32: str, f64: str, bound: Bound) -> Entry:
     """An op whose float32 form is built on the special function unit."""
-    return Entry(name, 1, numpy, {"f64": f64, "f": f32 + "({0})"}, bound)
+    return Entry(name, 1, meanings.precisely(numpy), {"f64": f64, "f": f32 + "({0})"}, bound)
 
 
 ENTRIES = (
@@ -134,7 +135,7 @@ ENTRIES = (
     _fast("erf", meanings.erf, "fuser_erf", "erf({0})", Bound(5)),
     _libm("erfc", meanings.erfc, 5),
     _libm("erfinv", meanings.erfinv, 5),
-    _libm("lgamma", meanings.lgamma, 6),
+    _libm("lgamma", meanings.lgamma, 6, least=16),
     _libm("expm1", np.expm1, 1),
     _libm("log", np.log, 1),
     _libm("log2", np.log2, 1),

@@ -4,10 +4,13 @@
 A program names its arguments, and `arguments` makes each from its name.
 """
 
+import warnings
+
 import numpy as np
-from support.numerics import randn
+from support.numerics import assert_close, randn
 
 from fuser import ops
+from fuser.tracing import leaves
 
 TABLE = np.linspace(-1, 1, 6, dtype=np.float32) ** 3
 
@@ -52,6 +55,22 @@ def program(source):
     scope = {"np": np, "ops": ops, "TABLE": TABLE}
     exec(compile(text, "<spelling>", "exec"), scope)
     return scope["program"], names
+
+
+def pick(names, *sizes):
+    made = arguments(*sizes)
+    return [made[name] for name in names]
+
+
+def assert_acts_as_numpy(compiled, fn, names, *sizes):
+    ours, theirs = pick(names, *sizes), pick(names, *sizes)
+    with warnings.catch_warnings(action="ignore"):
+        expected = leaves([fn(*theirs), theirs])
+    for position, pair in enumerate(zip(leaves([compiled(*ours), ours]), expected, strict=True)):
+        actual, wanted = map(np.asarray, pair)
+        assert actual.dtype == wanted.dtype, f"result {position}"
+        if pair[1] is not None:
+            assert_close(actual, wanted, reduction=24)
 
 
 def _lines(text):

@@ -1,0 +1,43 @@
+"""Random NumPy programs, on random layouts, compile by themselves and act as NumPy does.
+
+`--examples N` draws N graphs in all, and `--hypothesis-seed S` draws other ones. The shards are
+there so that `pytest -n` can spread a long run.
+"""
+
+import math
+
+import pytest
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+from support.interpreting import Interpreted
+from support.random_graphs import Graph
+from support.random_steps import KINDS
+
+import fuser
+
+SHARDS = 16
+SEEDS = st.integers(0, 2**32)
+GRAPHS = st.builds(Graph, SEEDS, st.lists(SEEDS, min_size=1, max_size=14), st.just(KINDS))
+
+
+def for_graphs(request, shard, count, test):
+    options = settings(
+        max_examples=count + 1, deadline=None, database=None, suppress_health_check=HealthCheck
+    )
+    start = seed(f"{request.config.getoption('hypothesis_seed')} {shard}")
+    start(options(given(GRAPHS)(test)))()
+
+
+def test_traces(request, examples):
+    def test(graph):
+        graph.check(lambda fn, *args: Interpreted(fn, *args, symbolic=graph.is_dynamic))
+
+    for_graphs(request, 0, len(examples(150)), test)
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_kernels(request, examples, device, shard):
+    def test(graph):
+        graph.check(lambda fn, *args: fuser.jit(fn, device=device, dynamic=graph.is_dynamic))
+
+    for_graphs(request, shard, math.ceil(len(examples(48)) / SHARDS), test)
