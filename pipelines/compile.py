@@ -45,13 +45,28 @@ def compile_module(
 ) -> Program:
     """Compiles a module of any level, and leaves it as it is.
 
-    It returns before NVRTC has finished, so the builds of several modules overlap.
+    It returns before NVRTC has finished, so the builds of several modules overlap. `autotune`
+    has no effect in the simulator, which has no clock.
     """
     found = find_device(device)
     if not isinstance(found, driver.Device):
         lowered = (pipeline or Pipeline.default()).run(targeted(module, found.target))
         return SimulatedProgram(lowered, found)
+    if autotune:
+        pipeline = tuned(pipeline, found)
     return CudaProgram(build_module(module, found.target, pipeline), found)
+
+
+def tuned(pipeline: Pipeline | None, device: driver.Device) -> Pipeline:
+    """The pipeline with autotuning, unless it leaves nothing to the automatic schedulers."""
+    from fuser.pipelines.tuning import Autotune
+
+    pipeline = pipeline or Pipeline.default()
+    if "auto-schedule" not in pipeline.names:
+        return pipeline
+    at = pipeline.names.index("auto-schedule")
+    rest = pipeline.passes[at + 1 :]
+    return Pipeline((*pipeline.passes[:at], Autotune(device, Pipeline(rest)), *rest))
 
 
 def targeted(module: ModuleOp, target: Target) -> ModuleOp:

@@ -74,6 +74,13 @@ class Plan:
             tuple(i for i in sorted(written) if i < count),
         )
 
+    def only(self, kernel: int) -> Plan:
+        """A program that launches one of the kernels, on its own arguments."""
+        call = next(step for step in self.steps if step.kernel == kernel)
+        buffers, positions = tuple(self.buffers[i] for i in call.buffers), range(len(call.buffers))
+        step = Step("call", tuple(positions), kernel)
+        return Plan(buffers, tuple(map(str, positions)), self.symbols, (step,), (), (), ())
+
     def bind(self, views: Sequence[View | None], given: Mapping[str, int]) -> dict[str, int]:
         """The value of each symbol in a call on these arrays. Raises if a fact does not hold."""
         values = solve(self.arguments, views, given)

@@ -97,9 +97,9 @@ class Jitted:
             family = self._family(call)
             found, history = family.find(call), copy.deepcopy(family.history)
             variant = found.variant if found else specialize(self._fn, call, history)
-            if (self._device is None or _is_cuda(self._device)) and not driver.device_count():
-                return Lowered(variant, call, find_device("sim"), self._pipeline, False)
-            return Lowered(variant, call, self._place(call), self._pipeline, self._autotune)
+            missing = (self._device is None or _is_cuda(self._device)) and not driver.device_count()
+            device = find_device("sim") if missing else self._place(call)
+            return Lowered(variant, call, device, self._pipeline, self._autotune)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """Describes each kernel. With a GPU it times them too, on buffers of its own."""

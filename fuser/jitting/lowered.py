@@ -11,7 +11,7 @@ from fuser.backend_cuda.printer import join, kernels_of
 from fuser.dialects.errors import ArgumentError
 from fuser.jitting.arguments import Arguments
 from fuser.jitting.variant import Variant
-from fuser.pipelines.compile import targeted
+from fuser.pipelines.compile import targeted, tuned
 from fuser.pipelines.pipeline import Pipeline
 from fuser.pipelines.plan import Plan
 
@@ -63,9 +63,10 @@ class Lowered:
     ) -> None:
         self.variant, self.call, self.device = variant, call, device
         self.symbols = variant.match(call) or {}
-        self.pipeline = pipeline or Pipeline.default()
+        if autotune and isinstance(device, driver.Device):
+            pipeline = tuned(pipeline, device)
         self.module = targeted(variant.traced.module, device.target)
-        self._texts = self.pipeline.levels(self.module)
+        self._texts = (pipeline or Pipeline.default()).levels(self.module)
 
     def ir(self, level: str = "kernel") -> str:
         """The program as it was traced ("tensor"), scheduled ("iterdomain") or lowered."""

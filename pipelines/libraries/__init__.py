@@ -11,8 +11,8 @@ import numpy as np
 
 from fuser.dialects.errors import ArgumentError
 from fuser.dialects.types import Array
-from fuser.pipelines.libraries.base import Library, Run
-from fuser.pipelines.libraries.numpy import NUMPY, STAGING, Staged, download
+from fuser.pipelines.libraries.base import Library, Run, download
+from fuser.pipelines.libraries.numpy import NUMPY, STAGING, Staged
 from fuser.pipelines.view import View
 
 __all__ = [

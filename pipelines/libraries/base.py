@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from cuda.bindings import driver as cuda
 from numpy.typing import NDArray
 
+from fuser.backend_cuda import driver
 from fuser.backend_cuda.driver import Device
 from fuser.dialects.dtypes import BY_NUMPY, U8, DType
 from fuser.dialects.errors import ArgumentError
@@ -32,6 +34,18 @@ class Library:
         """An array of this library, on the host, with these elements."""
         return array
 
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        """A copy on the host, with the same strides and alignment. It waits for the device."""
+        view = self.view(array)
+        if view.device is not None:
+            gpu = driver.device(view.device)
+            with gpu.current():
+                driver.call(cuda.cuCtxSynchronize)
+            return download(view, gpu)
+        copy = view.allocate()
+        copy[...] = view.numpy(array)
+        return copy
+
     def mark_written(self, array: Any) -> None:
         """Tells the library that an array of its own was updated in place."""
 
@@ -53,6 +67,15 @@ class Library:
     def entered(self, run: Run, device: Device) -> Run:
         """`run`, on a thread whose current device may be another."""
         raise NotImplementedError
+
+
+def download(view: View, device: Device) -> NDArray[Any]:
+    """A copy of a GPU array, with its layout, after all work on the legacy stream."""
+    array, (start, size) = view.allocate(), view.span
+    with device.current():
+        if size:
+            driver.call(cuda.cuMemcpyDtoH, array.ctypes.data + start - view.address, start, size)
+    return array
 
 
 def element_type(dtype: Any) -> DType:

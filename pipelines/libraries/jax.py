@@ -83,6 +83,9 @@ class Jax(Library):
     def adopt(self, array: NDArray[Any]) -> Any:
         return jax.device_put(array, jax.devices("cpu")[0])
 
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        return super().to_numpy(array.block_until_ready())
+
     def address(self, array: Any) -> int:
         if not array.size:
             return 0

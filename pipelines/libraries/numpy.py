@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from cuda.bindings import driver as cuda
-from numpy.typing import NDArray
 
 from fuser.backend_cuda.driver import LEGACY_STREAM, Allocation, Device, call
 from fuser.pipelines.libraries.base import Library, Run, strided_view
@@ -51,15 +50,6 @@ class Staged:
                 call(cuda.cuMemcpyHtoD, staged.view.span[0], start, size)
                 call(cuda.cuStreamSynchronize, LEGACY_STREAM)  # The copy may return early.
         return staged
-
-
-def download(view: View, device: Device) -> NDArray[Any]:
-    """A copy of a GPU array, with its layout, after all work on the legacy stream."""
-    array, (start, size) = view.allocate(), view.span
-    with device.current():
-        if size:
-            call(cuda.cuMemcpyDtoH, array.ctypes.data + start - view.address, start, size)
-    return array
 
 
 class Staging(Library):
