@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fuser.dialects.index import ONE, Expr, const, estimate, row_major, symbol
@@ -97,6 +97,13 @@ class History:
             types[i] = Array.of(shape, view.dtype, strides, view.align)
         values = {i: self._spell(self._learn(i, n), growth) for i, n in integers.items()}
         return types, values
+
+    def describe_sizes(self, sizes: Sequence[int], elements: int) -> list[Expr]:
+        """The same for bare sizes, at which the largest array has so many `elements`."""
+        self._symbols = {}
+        learned = [self._learn(i, n, bool(self._dynamic)) for i, n in enumerate(sizes)]
+        growth = _growth([*learned, _Facts(elements // max(math.prod(sizes), 1))])
+        return [self._spell(facts, growth) for facts in learned]
 
     def has_changed(self, position: int, value: int) -> bool:
         """Whether an integer is a symbol, or would be one if it were not so large."""

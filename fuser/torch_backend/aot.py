@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import OpOverload
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -21,6 +25,11 @@ Boxed = Callable[[list[Any]], Sequence[Any]]
 Compiler = Callable[[GraphModule], Boxed]
 
 _UNKNOWN_SIZE = 1024
+
+reinterpret = torch._C._dynamo.guards._reinterpret_tensor
+"""`reinterpret(x, shape, strides, elements_further_on)` shares the memory of `x`."""
+real_tensors = _disable_current_modes
+without_autocast = torch._C._DisableAutocast
 
 
 def trace(
@@ -95,13 +104,52 @@ def always_save(node: Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
-def never_save(node: Node) -> None:
-    node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-    node.meta.setdefault("ac_graph_id", 0)
+def traced_values(module: GraphModule) -> list[Any]:
+    """The fake tensors, and other values, that Dynamo saw in its graph."""
+    return list(tree_leaves([node.meta.get("example_value") for node in module.graph.nodes]))
 
 
-def mutates(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+def gradient_positions(backward: Graph) -> list[int]:
+    """Which arguments of a backward graph are the gradients of the outputs."""
+    inputs = enumerate(backward.find_nodes(op="placeholder"))
+    tensors = [(i, x) for i, x in inputs if isinstance(x.meta.get("val"), torch.Tensor)]
+    return [i for i, x in tensors if x.name.startswith("tangents_") and "token" not in x.name]
+
+
+def arguments_by_name(node: Node) -> dict[str, Any]:
+    """The arguments of a call of an op, with the defaults of those that it leaves out."""
+    schema = node.target._schema.arguments
+    defaults = {x.name: x.default_value for x in schema}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def set_arguments(node: Node, values: Mapping[str, Any]) -> None:
+    schema = node.target._schema.arguments
+    node.args = tuple(values[x.name] for x in schema if not x.kwarg_only)
+    node.kwargs = {x.name: values[x.name] for x in schema if x.kwarg_only}
+
+
+def written_arguments(node: Node) -> list[Node]:
+    """An op that returns nothing is called for its effect, which may be on any argument."""
+    if not isinstance(node.target, OpOverload):
+        return []
+    schema = node.target._schema
+    if not schema.is_mutable:
+        return [] if schema.returns or "assert" in schema.name else node.all_input_nodes
+    given = arguments_by_name(node)
+    written = [given[x.name] for x in schema.arguments if x.alias_info and x.alias_info.is_write]
+    return [x for x in tree_leaves(written) if isinstance(x, Node)]
+
+
+def fills_storage(x: torch.Tensor) -> bool:
+    return known_equal(x.numel() * x.element_size(), x.untyped_storage().nbytes())
+
+
+@contextlib.contextmanager
+def fake_tensors(like: torch.Tensor) -> Iterator[None]:
+    """Inside, ops run on the fake tensors of the trace that made `like`."""
+    with like.fake_mode, enable_python_dispatcher(), without_autocast(), torch.no_grad():
+        yield
 
 
 def waits_for(node: Node) -> list[Node]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -24,6 +24,10 @@ def value(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def tensors(x: Any) -> list[torch.Tensor]:
+    return [part for part in (x if isinstance(x, list | tuple) else [x]) if torch.is_tensor(part)]
+
+
 def packet(node: object) -> Any:
     """The op that a node calls, whatever its overload; None for anything but a call."""
     if not isinstance(node, Node) or node.op != "call_function":
@@ -32,7 +36,9 @@ def packet(node: object) -> Any:
 
 
 def op_name(node: Node) -> str:
-    return str(packet(node) if hasattr(node.target, "overloadpacket") else node.target.__name__)
+    if hasattr(node.target, "overloadpacket"):
+        return str(packet(node))
+    return str(getattr(node.target, "__name__", node.target))
 
 
 def source_line(node: Node) -> tuple[str, int] | None:
@@ -43,30 +49,34 @@ def source_line(node: Node) -> tuple[str, int] | None:
 
 def elements(node: Node) -> int:
     """A typical number of elements, for heuristics."""
-    result = value(node)
-    return aot.hint(result.numel()) if isinstance(result, torch.Tensor) else 0
+    return sum(math.prod(map(aot.hint, x.shape)) for x in tensors(value(node))[:1])
 
 
 def size_in_bytes(node: Node) -> int:
-    return elements(node) and elements(node) * int(value(node).element_size())
+    return elements(node) and elements(node) * int(tensors(value(node))[0].element_size())
 
 
 def storage(node: Node) -> Hashable:
     """Equal for nodes whose results share memory."""
-    result = value(node)
-    if isinstance(result, torch.Tensor) and result.layout is torch.strided:
-        return StorageWeakRef(result.untyped_storage())  # type: ignore[no-any-return]
-    return node
+    return _storage_of(value(node)) or node
 
 
-def readers(graph: Graph) -> dict[Hashable, list[Node]]:
-    """For each storage, the calls that use it. A collective reads until it is waited for."""
-    found = defaultdict(list)
-    for node in graph.nodes:
-        if node.op == "call_function":
-            for source in node.all_input_nodes:
-                found[storage(source)] += [node, *aot.waits_for(node)]
-    return found
+def _storage_of(x: Any) -> Hashable:
+    is_dense = isinstance(x, torch.Tensor) and x.layout is torch.strided
+    return StorageWeakRef(x.untyped_storage()) if is_dense else None
+
+
+def mutated(node: Node) -> list[Node]:
+    """The nodes whose memory `node` may write to."""
+    if node.target is slice_scatter_:
+        return node.all_input_nodes[:1]
+    return aot.written_arguments(node)
+
+
+def slice_scatter_(base: torch.Tensor, x: torch.Tensor, *where: Any) -> torch.Tensor:
+    """The in-place form, which ATen lacks."""
+    aten.slice.Tensor(base, *where).copy_(x)
+    return base
 
 
 def returned(graph: Graph) -> set[Hashable]:
@@ -85,12 +95,22 @@ def call(before: Node, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Nod
     """Adds a call ahead of `before`, with its source line and its place in checkpointing."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(op, args, kwargs)
-    with value(before).fake_mode:
-        result = op(*map_arg(args, value), **map_arg(kwargs, value))
-    node.meta = {**before.meta, "val": result}
+    node.meta = {**before.meta, "val": _trace(before, op, args, kwargs)}
     return node
 
 
 def replace(old: Node, new: Node) -> None:
+    """`new` must have the layout of `old`. The views of `old` are traced again on its memory."""
+    memory, pending = storage(old), list(old.users)
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
+    while pending and memory != storage(new):
+        user = pending.pop()
+        if any(_storage_of(x) == memory for x in tensors(value(user))) and callable(user.target):
+            user.meta["val"] = _trace(new, user.target, user.args, user.kwargs)
+            pending += user.users
+
+
+def _trace(beside: Node, op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with aot.fake_tensors(value(beside)):
+        return op(*map_arg(args, value), **map_arg(kwargs, value))

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fuser.backend_sim import Simulator
+import fuser
 from fuser.dialects.errors import ArgumentError
+from fuser.dialects.target import Target
+from fuser.pipelines.compile import find_device
 from fuser.pipelines.pipeline import Pipeline
+
+if TYPE_CHECKING:
+    from fuser.backend_sim import Simulator
 
 _AUTOTUNES = {"default": False, "max-autotune": True, "max-autotune-no-cudagraphs": True}
 _MATMULS = ("auto", "fuser", "torch")
@@ -27,7 +32,7 @@ class Options:
     pipeline: Pipeline | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.device, Simulator) and self.device not in ("cuda", "sim"):
+        if self.device not in ("cuda", "sim") and not isinstance(self.device, fuser.Simulator):
             raise ArgumentError(f'device is "cuda", "sim" or a Simulator, not {self.device!r}')
         if self.matmul not in _MATMULS:
             raise ArgumentError(f"matmul is one of {', '.join(_MATMULS)}, not {self.matmul!r}")
@@ -41,7 +46,17 @@ class Options:
             raise ArgumentError(f"fuser's options are {', '.join(known)}, not {name!r}")
         return Options(**{"autotune": _AUTOTUNES[mode], **options})
 
+    @property
+    def device_type(self) -> str:
+        """Where the tensors are that fuser compiles for."""
+        return "cuda" if self.device == "cuda" else "cpu"
+
+    def place(self, device: torch.device) -> Any:
+        """What runs the kernels for tensors on `device`."""
+        return device if self.device == "cuda" else self.device
+
+    def target(self, device: torch.device) -> Target:
+        return find_device(self.place(device)).target
+
     def covers(self, value: object) -> bool:
-        """Whether `value` is a tensor on the kind of device that fuser compiles for."""
-        kind = "cuda" if self.device == "cuda" else "cpu"
-        return isinstance(value, torch.Tensor) and value.device.type == kind
+        return isinstance(value, torch.Tensor) and value.device.type == self.device_type

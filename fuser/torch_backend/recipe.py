@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,15 +17,26 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import BOOL, F64, I64
-from fuser.dialects.index import Const, Expr, Var, expr, substitute, symbol
-from fuser.dialects.index import maximum, minimum, product, total
+from fuser.dialects.index import (
+    Const,
+    Expr,
+    Var,
+    expr,
+    maximum,
+    minimum,
+    product,
+    substitute,
+    symbol,
+    total,
+)
 from fuser.dialects.op import location
 from fuser.dialects.tensor.builder import Builder
 from fuser.dialects.types import Array, array_of
+from fuser.pipelines.libraries.torch import FROM_TORCH
 from fuser.torch_backend import aot
-from fuser.torch_backend.nodes import source_line, value
+from fuser.torch_backend.nodes import mutated, source_line, value
+from fuser.torch_backend.options import Options
 from fuser.torch_backend.rules import Kind, Site, Unsupported, rule_for
-from fuser.torch_backend.rules.site import FROM_TORCH
 
 _SCALARS = {torch.SymBool: BOOL, torch.SymFloat: F64, torch.SymInt: I64}
 _SCALARS |= {bool: BOOL, float: F64, int: I64}
@@ -46,12 +57,16 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
 class Sizes:
     """The symbolic sizes that a graph is given as arguments, and what follows from them."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, options: Options) -> None:
         self.symbols: dict[Any, Var] = {}
+        self._options = options
+        self._arrays: dict[Node, tuple[Array, ...]] = {}
         for size in map(value, graph.find_nodes(op="placeholder")):
             is_symbol = isinstance(size, torch.SymInt) and aot.formula(size).is_Symbol
             if is_symbol and (lowest := aot.lower_bound(size)) is not None:
-                self.symbols[aot.formula(size)] = symbol(aot.to_python(size), lowest)
+                self.symbols[aot.formula(size)] = symbol(
+                    aot.to_python(size), min(lowest, 1), hint=aot.hint(size)
+                )
 
     def knows(self, node: Node) -> bool:
         """Whether the node is an integer that the sizes determine."""
@@ -78,11 +93,23 @@ class Sizes:
                 return _FORMULAS[name](*parts)
         raise Unsupported(f"a size of the form {name}")
 
+    def results(self, node: Node) -> tuple[Array, ...]:
+        if node not in self._arrays:
+            x = value(node)
+            self._arrays[node] = tuple(map(self.array, x if isinstance(x, list | tuple) else [x]))
+        return self._arrays[node]
+
+    def argument(self, node: Node, is_written: bool) -> Array:
+        """A scalar that the host holds is passed by value. Changing floats arrive like that."""
+        x, (array,) = value(node), self.results(node)
+        by_value = is_scalar(x) and (array.dtype is F64 or not self._options.covers(x))
+        return dataclasses.replace(array, memory="value") if by_value and not is_written else array
+
     def array(self, x: Any) -> Array:
         """The type of a tensor, or of a scalar that is passed by value."""
         if type(x) in _SCALARS:
             return Array.of([], _SCALARS[type(x)], memory="value")
-        if not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
+        if not isinstance(x, torch.Tensor) or x.layout is not torch.strided or x.is_nested:
             raise Unsupported("an operand that is no dense tensor")
         if x.dtype not in FROM_TORCH or x.is_neg():
             raise Unsupported(f"elements of type {x.dtype}")
@@ -103,7 +130,7 @@ class Step:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: tuple[Array, ...]
-    line: tuple[str, int] | None = field(repr=False)
+    line: tuple[str, int] | None
 
 
 @dataclass(frozen=True)
@@ -112,18 +139,22 @@ class Recipe:
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
 
+    @property
+    def arrays(self) -> list[Array]:
+        return [*self.inputs, *(array for step in self.steps for array in step.results)]
+
     @functools.cached_property
     def symbols(self) -> tuple[Var, ...]:
-        arrays = [*self.inputs, *(array for step in self.steps for array in step.results)]
-        used = [size for array in arrays for size in (*array.shape, *array.strides)]
-        for step in self.steps:
-            _map_leaves((step.args, step.kwargs), lambda x: isinstance(x, Expr) and used.append(x))  # type: ignore[func-returns-value]
-        return tuple(sorted({v for size in used for v in size.vars}, key=lambda v: v.name))
+        used = [size for array in self.arrays for size in (*array.shape, *array.strides)]
+        _map_leaves([(step.args, step.kwargs) for step in self.steps], used.append)
+        found = {v for size in used if isinstance(size, Expr) for v in size.vars}
+        return tuple(sorted(found, key=lambda v: v.name))
 
     @property
-    def key(self) -> str:
-        """Text, in which 1, 1.0 and True differ."""
-        return repr((self, [v.lo for v in self.symbols]))
+    def key(self) -> Hashable:
+        """Arguments count as text, in which 1, 1.0 and True differ."""
+        steps = [(step.op, repr((step.args, step.kwargs)), step.results) for step in self.steps]
+        return (self.inputs, *steps, self.outputs)
 
 
 def _map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
@@ -167,11 +198,11 @@ def describe(
         return x
 
     def step(node: Node) -> Step:
-        results = value(node) if isinstance(value(node), list | tuple) else [value(node)]
         args, kwargs = _map_leaves(_arguments(node), plain)
-        return Step(node.target, args, kwargs, tuple(map(sizes.array, results)), source_line(node))
+        return Step(node.target, args, kwargs, sizes.results(node), source_line(node))
 
-    arrays = tuple(sizes.array(value(node)) for node in inputs)
+    written = {target for node in steps for target in mutated(node)}
+    arrays = tuple(sizes.argument(node, node in written) for node in inputs)
     return Recipe(arrays, tuple(map(step, steps)), tuple(positions[node] for node in outputs))
 
 

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import BOOL, I32, I64, U8
@@ -14,7 +13,7 @@ from fuser.dialects.index import Expr
 from fuser.dialects.tensor.builder import broadcast_shapes, shape_of
 from fuser.dialects.tensor.composite import wrap_index
 from fuser.dialects.types import array_of
-from fuser.torch_backend.nodes import aten
+from fuser.torch_backend.nodes import aten, slice_scatter_
 from fuser.torch_backend.rules.site import Kind, Operand, Site, Unsupported, axis_of, rule
 from fuser.torch_backend.rules.views import scatter_slice
 
@@ -111,12 +110,6 @@ def _scatter(
 
 
 indexing(aten.scatter_add.default)(functools.partial(_scatter, add=True))
-
-
-def slice_scatter_(base: torch.Tensor, x: torch.Tensor, *where: Any) -> torch.Tensor:
-    """The in-place form, which ATen lacks."""
-    aten.slice.Tensor(base, *where).copy_(x)
-    return base
 
 
 IN_PLACE = {

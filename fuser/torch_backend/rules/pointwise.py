@@ -11,8 +11,9 @@ from xdsl.ir import SSAValue
 from fuser.dialects.dtypes import BOOL, DType
 from fuser.dialects.index import Expr
 from fuser.dialects.types import array_of
+from fuser.pipelines.libraries.torch import FROM_TORCH, TO_TORCH
 from fuser.torch_backend.nodes import aten, prims
-from fuser.torch_backend.rules.site import FROM_TORCH, TO_TORCH, Kind, Operand, Site, rule, widened
+from fuser.torch_backend.rules.site import Kind, Operand, Site, rule, widened
 
 _SAME_NAME = """
     abs acos acosh asin asinh atan atan2 atanh copysign cos cosh erf erfc erfinv exp exp2 expm1 fmod

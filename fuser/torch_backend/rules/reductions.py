@@ -18,7 +18,7 @@ from fuser.torch_backend.rules.site import Kind, Operand, Site, Unsupported, axi
 
 Dims = Sequence[int] | int | None
 
-reduction = functools.partial(rule, Kind.OTHER)
+reduction = functools.partial(rule, Kind.REDUCTION)
 
 
 def _axes(x: SSAValue, dims: Dims) -> list[int]:
@@ -90,7 +90,7 @@ def _var(at: Site, x: SSAValue, *args: Any, **kwargs: Any) -> SSAValue:
     return _var_mean(at, x, *args, **kwargs)[0]
 
 
-@reduction(operator.getitem)
+@rule(Kind.OTHER, operator.getitem)
 def _part(at: Site, parts: Sequence[SSAValue], position: int) -> SSAValue:
     return parts[position]
 

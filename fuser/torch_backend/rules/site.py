@@ -12,10 +12,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
 from xdsl.ir import SSAValue
 
-from fuser.dialects.dtypes import DTYPES, F32, DType, Number
+from fuser.dialects.dtypes import F32, DType, Number
 from fuser.dialects.index import Expr, expr
 from fuser.dialects.tensor.builder import Builder
 from fuser.dialects.types import Array, array_of
@@ -23,9 +22,6 @@ from fuser.dialects.types import Array, array_of
 Operand = SSAValue | Expr | Number
 Size = Expr | int
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-TO_TORCH = {dtype: getattr(torch, dtype.numpy.name) for dtype in DTYPES}
-FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
 
 
 class Unsupported(Exception):
@@ -38,6 +34,7 @@ class Kind(enum.Enum):
     SOURCE = enum.auto()
     """Reads no more than a shape from its first argument."""
     POINTWISE = enum.auto()
+    REDUCTION = enum.auto()
     MATMUL = enum.auto()
     OTHER = enum.auto()
 
@@ -84,7 +81,7 @@ def from_end(position: Size, extent: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class Site:
-    """`out` is the type of the op's (first) result. `unrounded` may know a half value in float32."""
+    """`out` is the type of the op's first result. `unrounded` may know a half value in float32."""
 
     b: Builder
     out: Array

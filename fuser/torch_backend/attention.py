@@ -1,0 +1,89 @@
+"""Drops an attention mask that is known at compile time, and is causal or hides nothing.
+
+Under `torch.compile`, model libraries often build such a mask from positions, where in eager mode
+they would pass `is_causal`. PyTorch's kernels then read the mask, and skip none of the work.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from fuser.torch_backend import aot
+from fuser.torch_backend.nodes import aten, elements, mutated, packet, tensors, value
+from fuser.torch_backend.rules import rule_for
+
+MAX_ELEMENTS = 1 << 28
+"""A larger mask is not worth its time and memory on the host."""
+HIDDEN = -65504
+"""PyTorch itself writes this for minus infinity, when it makes a mask for cuDNN."""
+
+_KERNELS = ("flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+_OPS = {
+    getattr(aten, f"_scaled_dot_product_{kernel}{direction}")
+    for kernel in _KERNELS
+    for direction in ("", "_backward")
+}
+
+
+def drop_known_masks(graph: Graph) -> None:
+    """Forward and backward must both be in `graph`, so that they change together."""
+    calls = [node for node in graph.nodes if packet(node) in _OPS]
+    if not calls:
+        return
+    recipes = _known_nodes(graph)
+    verdicts: dict[int, bool | None] = {}
+    for node in calls:
+        arguments = aot.arguments_by_name(node)
+        name = "attn_mask" if "attn_mask" in arguments else "attn_bias"
+        mask = arguments.get(name)
+        if mask not in recipes or arguments.get("is_causal"):
+            continue
+        lengths = [value(arguments[x]).shape[-2] for x in ("query", "key")]
+        if not all(map(aot.known_equal, lengths, value(mask).shape[-2:])):
+            continue
+        if recipes[mask] not in verdicts:
+            verdicts[recipes[mask]] = _is_causal(_evaluate(mask, recipes))
+        if (causal := verdicts[recipes[mask]]) is not None:
+            aot.set_arguments(node, arguments | {name: None, "is_causal": causal})
+
+
+def _known_nodes(graph: Graph) -> dict[Node, int]:
+    """The nodes that depend on no input. Those that are computed alike have the same number."""
+    known: dict[Node, int] = {}
+    numbers: dict[str, int] = {}
+    for node in graph.nodes:
+        plain = node.op == "call_function" and rule_for(node.target) is not None
+        if plain and all(x in known for x in node.all_input_nodes) and not mutated(node):
+            static = all(isinstance(x.numel(), int) for x in tensors(value(node)))
+            if static and elements(node) <= MAX_ELEMENTS:
+                text = repr((node.target, map_arg((node.args, node.kwargs), lambda x: {known[x]})))
+                known[node] = numbers.setdefault(text, len(numbers))
+    return known
+
+
+def _evaluate(wanted: Node, known: dict[Node, int]) -> Any:
+    """On the CPU, wherever the graph runs."""
+    needed = {wanted}
+    for node in reversed(known):
+        needed.update(node.all_input_nodes if node in needed else ())
+    values: dict[Node, Any] = {}
+    with aot.real_tensors():
+        for node in filter(needed.__contains__, known):
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+            place = {"device": "cpu"} if "device" in kwargs else {}
+            values[node] = node.target(*args, **{**kwargs, **place})
+    return values[wanted]
+
+
+def _is_causal(mask: torch.Tensor) -> bool | None:
+    """False if the mask hides nothing, and None if it is of neither kind."""
+    with aot.real_tensors():
+        shown = mask == 0
+        if shown.all():
+            return False
+        past = torch.ones(mask.shape[-2:], dtype=torch.bool, device="cpu").tril()
+        square = mask.shape[-1] == mask.shape[-2]
+        return True if square and torch.where(past, shown, mask <= HIDDEN).all() else None

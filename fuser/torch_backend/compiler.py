@@ -1,0 +1,148 @@
+"""Takes one graph through its rewrites, its regions and their programs, to a Python function."""
+
+from __future__ import annotations
+
+import math
+import operator
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from fuser.dialects.types import FULL_ALIGNMENT
+from fuser.torch_backend import aot, attention, matmuls, rewrites
+from fuser.torch_backend.codegen import generate
+from fuser.torch_backend.nodes import op_name, packet, source_line, tensors, value
+from fuser.torch_backend.options import Options
+from fuser.torch_backend.recipe import Recipe, describe
+from fuser.torch_backend.regions import Region, Unit, plan
+from fuser.torch_backend.reporting import RECORDING, GraphReport, Left, record
+from fuser.torch_backend.roles import Role, Roles
+from fuser.torch_backend.rules import Kind, rule_for
+from fuser.torch_backend.variants import Variants
+
+
+def rewrite_whole(module: GraphModule, options: Options) -> None:
+    """The rewrites that have to see forward and backward together."""
+    graph = module.graph
+    rewrites.seed_random_numbers(graph, options)
+    rewrites.sum_one_hot_rows(graph)
+    attention.drop_known_masks(graph)
+
+
+def compile_forward(module: GraphModule, options: Options) -> aot.Boxed:
+    return _compile(module, "forward", (), options)
+
+
+def compile_backward(module: GraphModule, options: Options) -> aot.Boxed:
+    """Compiles when it is called, once for each set of gradients that are None."""
+    gradients = aot.gradient_positions(module.graph)
+    compiled: dict[tuple[int, ...], aot.Boxed] = {}
+    lock = threading.Lock()
+
+    def run(arguments: list[Any]) -> Sequence[Any]:
+        missing = tuple(i for i in gradients if arguments[i] is None)
+        with aot.without_autocast():
+            if missing not in compiled:
+                with lock:
+                    compiled[missing] = _compile(module, "backward", missing, options)
+            return compiled[missing](arguments)
+
+    return run
+
+
+def leave_whole(module: GraphModule, options: Options) -> Callable[..., Any]:
+    """Runs Dynamo's graph as it is."""
+    reason = f"no tensor of its graph is on {options.device_type}"
+    calls = [node for node in module.graph.nodes if node.op.startswith("call")]
+    summary = GraphReport("forward", Counter(), [_left(node, reason) for node in calls])
+    return _recorded(module.forward, summary)
+
+
+def _compile(module: GraphModule, kind: str, missing: Collection[int], options: Options) -> Any:
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    inputs = graph.find_nodes(op="placeholder")
+    constants = graph.find_nodes(op="get_attr")
+    attributes = {node: operator.attrgetter(node.target)(module) for node in constants}
+    for node, constant in attributes.items():
+        if value(node) is None and isinstance(constant, torch.Tensor):
+            node.meta["val"] = constant
+    rewrites.assume_zero(graph, [inputs[i] for i in missing])
+    rewrites.drop_unused(graph)
+    rewrites.update_in_place(graph)
+    matmuls.pad_unaligned(graph, options)
+    roles = Roles(graph, options)
+    units = plan(graph, roles)
+    compiled, launches = _compile_regions([u for u in units if isinstance(u, Region)], roles)
+    run = generate(graph, roles, units, compiled, attributes, inputs if kind == "backward" else ())
+    distinct = len({variants for _, variants in compiled.values()})
+    fused, left = _sides(units, roles)
+    return _recorded(run, GraphReport(kind, fused, left, len(compiled), distinct, launches))
+
+
+def _compile_regions(
+    regions: Sequence[Region], roles: Roles
+) -> tuple[dict[Region, tuple[Recipe, Variants]], int]:
+    """Compiles each region for the traced sizes and offsets, and counts the launches."""
+    known: dict[Hashable, Variants] = {}
+    compiled, launches = {}, 0
+    for region in regions:
+        recipe = describe(region.inputs, region.steps, region.outputs, roles.sizes)
+        device = tensors(value(region.steps[-1]))[0].device
+        if (key := (recipe.key, device)) not in known:
+            known[key] = Variants(recipe, _name(region), device, roles.options)
+        alignments = tuple(
+            FULL_ALIGNMENT if array.memory == "value" else _traced_alignment(value(node))
+            for node, array in zip(region.inputs, recipe.inputs, strict=True)
+        )
+        program, _ = known[key].compile(alignments, [v.hint or 0 for v in recipe.symbols])
+        launches += sum(step.action == "call" for step in program.plan.steps)
+        compiled[region] = (recipe, known[key])
+    return compiled, launches
+
+
+def _traced_alignment(x: torch.Tensor) -> int:
+    return math.gcd(aot.hint(x.storage_offset()) * x.element_size(), FULL_ALIGNMENT)
+
+
+def _name(region: Region) -> str:
+    """What a profiler shows: a few of the ops, reductions and products first."""
+
+    def rank(node: Node) -> int:
+        rule = rule_for(node.target)
+        assert rule is not None
+        return [Kind.MATMUL, Kind.REDUCTION, Kind.OTHER, Kind.POINTWISE, rule.kind].index(rule.kind)
+
+    names = [packet(node).__name__.strip("_") for node in sorted(region.steps, key=rank)]
+    return "_".join(["fused", *[name for name in dict.fromkeys(names) if name != "getitem"][:4]])
+
+
+def _sides(units: Sequence[Unit], roles: Roles) -> tuple[Counter[str], list[Left]]:
+    steps = {node: None for unit in units if isinstance(unit, Region) for node in unit.steps}
+    fused = [n for n in steps if roles.of[n] is not Role.VIEW and n.target is not operator.getitem]
+    forced = roles.options.matmul == "torch"
+    default = 'matmul="torch" was asked for' if forced else "no epilogue or split of K would win"
+    left = [
+        _left(node, roles.reasons.get(node, default))
+        for node in units
+        if isinstance(node, Node) and hasattr(node.target, "namespace")
+    ]
+    return Counter(map(op_name, fused)), left
+
+
+def _left(node: Node, reason: str) -> Left:
+    line = source_line(node)
+    return Left(op_name(node), reason, f"{line[0]}:{line[1]}" if line else "")
+
+
+def _recorded(function: Callable[..., Any], summary: GraphReport) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        if RECORDING:
+            record(summary)
+        return function(*arguments)
+
+    return run

@@ -1,0 +1,186 @@
+"""Which matrix products go to fuser, and which get padded for cuBLAS."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+
+from fuser.dialects.target import Target
+from fuser.passes.tensor.segmentation.cost import LAUNCH
+from fuser.torch_backend import aot
+from fuser.torch_backend.nodes import (
+    aten,
+    call,
+    elements,
+    packet,
+    replace,
+    same_layout,
+    size_in_bytes,
+    value,
+)
+from fuser.torch_backend.options import Options
+from fuser.torch_backend.roles import Role, Roles
+from fuser.torch_backend.rules import Kind, rule_for
+from fuser.torch_backend.rules.views import RESHAPES
+
+FLOPS_PER_BYTE = 220
+"""What tensor cores do in half precision while one byte goes to or from memory."""
+HANDICAP = 0.08
+"""fuser's product may take this share longer than cuBLAS's, which an epilogue has to earn back."""
+UNALIGNED_SLOWDOWN = 3
+"""cuBLAS takes so many times as long when rows do not start at multiples of 16 bytes."""
+_ALIGNMENT = 8
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Product:
+    """`batch` products of [m, k] by [k, n], in a half type and with aligned rows.
+
+    An epilogue of `epilogue_ops` ops would spare `spared` bytes of traffic.
+    """
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    spared: int = 0
+    epilogue_ops: int = 0
+
+
+def fuser_wins(p: Product, target: Target) -> bool:
+    """The one rule for `matmul="auto"`."""
+    tiles = p.batch * math.ceil(p.m / 128) * math.ceil(p.n / 128)
+    time_in_bytes = 2 * p.batch * p.m * p.n * p.k / FLOPS_PER_BYTE
+    splits_k = 4 * tiles <= target.multiprocessors and p.k >= 8192
+    epilogue_pays = tiles >= target.multiprocessors and p.spared > HANDICAP * time_in_bytes
+    epilogue_hides = 64 * p.epilogue_ops <= p.k
+    return target.has_wgmma and (splits_k or (epilogue_pays and epilogue_hides))
+
+
+def alone(node: Node, roles: Roles) -> bool:
+    """Whether fuser should run this product with nothing after it."""
+    return _goes_to_fuser([node], 0, 0, roles.options)
+
+
+def with_epilogue(
+    products: Sequence[Node], members: Sequence[Node], outside: Collection[Node], roles: Roles
+) -> list[Node]:
+    """Those of the `products` that a region reads which it should compute itself.
+
+    They are the last one and its siblings. Those that are also read `outside` are stored anyway.
+    """
+    last = products[-1]
+    chosen = [
+        node
+        for node in products
+        if roles.root[_factors(node)[0]] is roles.root[_factors(last)[0]]
+        and same_layout(node, last)
+    ]
+    reached = set(chosen)
+    for node in sorted(members):
+        uses = [x for x in roles.operands[node] if roles.root[x] in reached]
+        if uses:
+            rule = rule_for(node.target)
+            in_step = all(_is_reshape(x, roles) and elements(x) == elements(node) for x in uses)
+            if not (rule is not None and rule.kind is Kind.POINTWISE and in_step):
+                return []
+            reached.add(node)
+    spared = sum(size_in_bytes(node) * (1 if node in outside else 2) for node in chosen)
+    ops = sum(packet(node) is not aten._to_copy for node in reached.difference(chosen))
+    return chosen if _goes_to_fuser(chosen, spared, ops, roles.options) else []
+
+
+def _is_reshape(node: Node, roles: Roles) -> bool:
+    while roles.of[node] is Role.VIEW and (packet(node) in RESHAPES or node.target in RESHAPES):
+        node = node.all_input_nodes[0]
+    return roles.of[node] is not Role.VIEW
+
+
+def _factors(node: Node) -> tuple[Node, Node]:
+    *_, a, b = node.args
+    assert isinstance(a, Node) and isinstance(b, Node)
+    return a, b
+
+
+def _goes_to_fuser(products: Sequence[Node], spared: int, ops: int, options: Options) -> bool:
+    if options.matmul != "auto":
+        return options.matmul == "fuser"
+    matrices = [value(x) for node in products for x in (node, *_factors(node))]
+    if not all(x.dtype in _HALVES and _is_aligned(x) for x in matrices):
+        return False
+    result, a = matrices[:2]
+    *batch, m, n = map(aot.hint, result.shape)
+    product = Product(len(products) * math.prod(batch), m, n, aot.hint(a.shape[-1]), spared, ops)
+    return fuser_wins(product, options.target(result.device))
+
+
+def _is_aligned(x: torch.Tensor) -> bool:
+    steps = sorted(map(aot.hint, x.stride()))
+    others = (*steps[1:], aot.hint(x.storage_offset()))
+    return steps[0] == 1 and all(step % _ALIGNMENT == 0 for step in others)
+
+
+def pad_unaligned(graph: Graph, options: Options) -> None:
+    """Pads a large half-precision product with zeros until all its rows are aligned.
+
+    That is common: a vocabulary such as GPT-2's has an odd size. Where the padded result has to
+    have the strides of the plain one it is copied.
+    """
+    made: dict[tuple[Node, int, int], Node] = {}
+
+    def padded(at: Node, x: Node, rows: int, columns: int) -> Node:
+        if not rows and not columns:
+            return x
+        if packet(x) is aten.t:
+            return call(at, aten.t.default, padded(at, x.all_input_nodes[0], columns, rows))
+        if (x, rows, columns) not in made:
+            pad = call(at, aten.constant_pad_nd.default, x, [0, columns, 0, rows])
+            made[x, rows, columns] = pad
+        return made[x, rows, columns]
+
+    for node in [n for n in graph.nodes if n.target in (aten.mm.default, aten.addmm.default)]:
+        if not options.covers(value(node)) or (extra := _padding(node)) is None:
+            continue
+        (a, b), (more_m, more_n, more_k) = _factors(node), extra
+        args = [padded(node, a, more_m, more_k), padded(node, b, more_k, more_n)]
+        if node.target is aten.addmm.default:
+            bias = node.all_input_nodes[0]
+            args.insert(0, call(node, aten.constant_pad_nd.default, bias, [0, more_n]))
+        result = call(node, node.target, *args, **node.kwargs)
+        for axis, more in enumerate((more_m, more_n)):
+            if more:
+                result = call(node, aten.slice.Tensor, result, axis, 0, value(node).shape[axis])
+        if more_n:
+            result = call(node, aten.clone.default, result, memory_format=torch.contiguous_format)
+        replace(node, result)
+
+
+def _padding(node: Node) -> tuple[int, int, int] | None:
+    """How much to add to m, n and k, if that pays. Only an extent along a row has to be even."""
+    a, b = map(value, _factors(node))
+    if a.dtype not in _HALVES or _has_odd_bias(node):
+        return None
+    a_rows, b_rows = (aot.hint(x.stride(1)) == 1 for x in (a, b))
+    extents = (a.shape[0], b.shape[1], a.shape[1])
+    along_rows = (not a_rows, True, a_rows or not b_rows)
+    more_m, more_n, more_k = (
+        -extent % _ALIGNMENT if matters and isinstance(extent, int) else 0
+        for extent, matters in zip(extents, along_rows, strict=True)
+    )
+    m, n, k = map(aot.hint, extents)
+    copied = m * k * bool(more_m or more_k) + k * n * bool(more_k or more_n) + m * n * bool(more_n)
+    gain = (UNALIGNED_SLOWDOWN - 1) * 2 * m * n * k / FLOPS_PER_BYTE
+    return (more_m, more_n, more_k) if copied and gain > 4 * copied + 3 * LAUNCH else None
+
+
+def _has_odd_bias(node: Node) -> bool:
+    """Whether something other than one whole row is added to the product."""
+    if node.target is not aten.addmm.default:
+        return False
+    shape = value(node.all_input_nodes[0]).shape
+    return len(shape) != 1 or not aot.known_equal(shape[0], value(node).shape[1])

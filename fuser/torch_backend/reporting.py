@@ -1,0 +1,82 @@
+"""What was fused, what was left to PyTorch, and why."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+RECORDING: list[Report] = []
+"""The reports that are open. A backward pass runs on another thread, so all threads share them."""
+
+
+@dataclass(frozen=True)
+class Left:
+    """A call that PyTorch runs. `where` is a file and a line, if Dynamo has recorded one."""
+
+    op: str
+    reason: str
+    where: str
+
+
+@dataclass(frozen=True, eq=False)
+class GraphReport:
+    """`kind` is "forward" or "backward". Views cost nothing, and count on neither side."""
+
+    kind: str
+    fused: Counter[str]
+    left: list[Left]
+    regions: int = 0
+    distinct: int = 0
+    launches: int = 0
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{op} {count}" for op, count in self.fused.most_common())
+        lines = [
+            f"{self.kind}: {self.fused.total()} ops fused in {self.regions} regions "
+            f"({self.distinct} distinct, {self.launches} launches), {len(self.left)} left",
+            *([f"  fused: {counts}"] if counts else []),
+        ]
+        first = {(call.op, call.reason): call.where for call in reversed(self.left)}
+        for (op, reason), count in Counter((c.op, c.reason) for c in self.left).most_common():
+            where = first[op, reason] and f" (first at {first[op, reason]})"
+            lines.append(f"  left: {op} {count}: {reason}{where}")
+        return "\n".join(lines)
+
+
+@dataclass
+class Report:
+    """The compiled graphs that ran, each once, in the order of their first runs."""
+
+    graphs: list[GraphReport] = field(default_factory=list)
+
+    @property
+    def fused(self) -> Counter[str]:
+        """How often each op occurs in fuser's kernels."""
+        return sum((graph.fused for graph in self.graphs), Counter())
+
+    @property
+    def left(self) -> dict[str, str]:
+        """Each op that PyTorch runs, with a reason."""
+        return {call.op: call.reason for graph in self.graphs for call in graph.left}
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.graphs)) or "no graph that fuser has compiled was run"
+
+
+@contextlib.contextmanager
+def report() -> Iterator[Report]:
+    """Reports on the graphs that run inside the `with` block, whenever they were compiled."""
+    opened = Report()
+    RECORDING.append(opened)
+    try:
+        yield opened
+    finally:
+        RECORDING[:] = [other for other in RECORDING if other is not opened]
+
+
+def record(graph: GraphReport) -> None:
+    for opened in list(RECORDING):
+        if graph not in opened.graphs:
+            opened.graphs.append(graph)

@@ -1,0 +1,172 @@
+"""Small rewrites of a graph of ATen ops. Each keeps the layout of every value that stays."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fuser.torch_backend import aot
+from fuser.torch_backend.nodes import (
+    aten,
+    call,
+    mutated,
+    packet,
+    replace,
+    returned,
+    same_layout,
+    storage,
+    value,
+)
+from fuser.torch_backend.options import Options
+from fuser.torch_backend.recipe import Sizes
+from fuser.torch_backend.rules import Kind, Unsupported, rule_for
+from fuser.torch_backend.rules.indexing import IN_PLACE
+from fuser.torch_backend.rules.sources import draw, zeros
+
+_DISTRIBUTIONS = {
+    aten.rand.default: "uniform",
+    aten.rand_like.default: "uniform",
+    aten.randn.default: "normal",
+    aten.randn_like.default: "normal",
+}
+
+
+def seed_random_numbers(graph: Graph, options: Options) -> None:
+    """Has PyTorch's generator draw one seed for each random tensor, all in a single call.
+
+    The tensor is then a pure function of its seed, which a checkpointed backward pass is given.
+    """
+    sizes = Sizes(graph, options)
+    waiting: dict[Any, list[Node]] = {}
+    for node in graph.nodes:
+        if node.target in _DISTRIBUTIONS and options.covers(value(node)):
+            try:
+                sizes.array(value(node))
+            except Unsupported:
+                continue
+            waiting.setdefault(value(node).device, []).append(node)
+    for device, nodes in waiting.items():
+        shape = [len(nodes), 2]  # The second column keeps each seed aligned.
+        seeds = call(nodes[0], aten.randint.low, 0, 2**63 - 1, shape, device=device)
+        aot.always_save(seeds)
+        for i, node in enumerate(nodes):
+            seed = call(node, aten.select.int, call(node, aten.select.int, seeds, 0, i), 0, 0)
+            node.args, node.kwargs = (node.args[0], seed, _DISTRIBUTIONS[node.target]), {}
+            node.target = draw
+
+
+def sum_one_hot_rows(graph: Graph) -> None:
+    """A row that is zero but at one index sums to the element there, as in cross-entropy."""
+    for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+        if len(node.args) != 3 or node.kwargs or len(node.args[1] or ()) != 1 or not node.args[2]:
+            continue
+        choice = node.args[0]
+        if packet(choice) is aten._to_copy and value(choice).dtype is torch.float32:
+            choice = choice.args[0]
+        if packet(choice) is not aten.where or value(choice).dtype is torch.float64:
+            continue
+        hit, row, zero = choice.args
+        if hit.target is not aten.eq.Tensor or packet(zero) is not aten.scalar_tensor:
+            continue
+        positions, index = hit.args
+        shape, axis = value(node).shape, node.args[1][0] % value(node).ndim
+        is_row = (_has_shape(x, shape) for x in (row, index))
+        if zero.args[0] != 0 or not all(is_row) or value(index).dtype is not torch.int64:
+            continue
+        if (extent := _counts_along(positions, axis, len(shape))) is not None:
+            inside = (
+                call(node, aten.ge.Scalar, index, 0),
+                call(node, aten.lt.Scalar, index, extent),
+            )
+            picked = call(
+                node, aten.where.self, call(node, aten.logical_and.default, *inside), row, zero
+            )
+            picked = call(node, aten._to_copy.default, picked, dtype=value(node).dtype)
+            if same_layout(picked, node):
+                replace(node, picked)
+
+
+def _has_shape(node: Any, shape: Any) -> bool:
+    if not isinstance(node, Node) or value(node).ndim != len(shape):
+        return False
+    return all(map(aot.known_equal, value(node).shape, shape))
+
+
+def _counts_along(node: Node, axis: int, rank: int) -> Any:
+    """n, if `node` is `arange(n)` laid along `axis`."""
+    source = node.all_input_nodes[0] if packet(node) is aten.view else node
+    if source.target is not aten.arange.start_step or source.args[0] != 0 or source.args[2:]:
+        return None
+    shape = [value(source).numel() if a == axis else 1 for a in range(rank)]
+    return source.args[1] if _has_shape(node, shape) and value(node).dtype is torch.int64 else None
+
+
+def assume_zero(graph: Graph, missing: Collection[Node]) -> None:
+    """Puts zeros, which take no memory in a region, in place of gradients that are not given."""
+    start = next(node for node in graph.nodes if node.op != "placeholder")
+    for gradient in missing:
+        x = value(gradient)
+        with graph.inserting_before(start):
+            options = {"dtype": x.dtype, "device": x.device}
+            zero = graph.call_function(zeros, (list(x.shape), list(x.stride())), options)
+        zero.meta["val"] = x
+        gradient.replace_all_uses_with(zero)
+        for user in list(zero.users):
+            if user.target is aten.add.Tensor and not user.kwargs:
+                other = user.args[1 if user.args[0] is zero else 0]
+                kept = isinstance(other, Node) and storage(user) not in returned(graph)
+                if kept and same_layout(other, user):
+                    replace(user, other)
+
+
+def update_in_place(graph: Graph) -> None:
+    """`y = index_put(x, ...); x.copy_(y)` becomes `x.index_put_(...)`, as in a key-value cache."""
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    copies = [copy for copy in copies if getattr(copy.args[1], "target", None) in IN_PLACE]
+    if not copies:
+        return
+    position = {node: i for i, node in enumerate(graph.nodes)}
+    last_read: dict[Any, list[tuple[int, Node]]] = {}
+    for node in graph.nodes:
+        rule = rule_for(node.target)
+        sees_only_shape = rule is not None and rule.kind in (Kind.VIEW, Kind.SOURCE)
+        for source in node.all_input_nodes:
+            if not (sees_only_shape and source is node.args[0] and source not in node.args[1:]):
+                end = max(position[x] for x in (node, *aot.waits_for(node)))
+                last_read.setdefault(storage(source), []).append((end, node))
+    writes = [storage(target) for node in graph.nodes for target in mutated(node)]
+    for copy in copies:
+        target, chain = copy.args[0], [copy.args[1]]
+        while getattr(chain[0].args[0], "target", None) in IN_PLACE:
+            chain.insert(0, chain[0].args[0])
+        if chain[0].args[0] is not target or writes.count(storage(target)) > 1:
+            continue
+        is_dead = all(
+            reader is copy or end < position[update] or (reader is update and _reads_once(update))
+            for update in chain
+            for end, reader in last_read[storage(update.args[0])]
+            if reader.op != "output" or update.args[0] is not target
+        )
+        private = storage(chain[-1]) not in returned(graph)
+        if is_dead and private and all(same_layout(update, target) for update in chain):
+            for update in chain:
+                replace(
+                    update, call(update, IN_PLACE[update.target], *update.args, **update.kwargs)
+                )
+            replace(copy, copy.args[1])
+
+
+def _reads_once(update: Node) -> bool:
+    """Whether the update's values and indices lie in other memory than its base."""
+    base, *others = update.all_input_nodes
+    return base not in update.args[1:] and storage(base) not in map(storage, others)
+
+
+def drop_unused(graph: Graph) -> None:
+    for node in reversed(graph.nodes):
+        is_pure = node.op == "call_function" and rule_for(node.target) and not mutated(node)
+        if is_pure and not node.users:
+            graph.erase_node(node)

@@ -1,0 +1,151 @@
+"""Decides for each node of a graph whether fuser can take it, by trying its rule."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fuser.dialects.errors import IRError
+from fuser.dialects.index import Expr
+from fuser.pipelines.memo import Memo
+from fuser.torch_backend import aot
+from fuser.torch_backend.nodes import aten, mutated, op_name, packet, storage, tensors, value
+from fuser.torch_backend.options import Options
+from fuser.torch_backend.recipe import Sizes, describe, is_scalar, operands, translate
+from fuser.torch_backend.rules import Kind, Unsupported, rule_for
+from fuser.torch_backend.rules.indexing import IN_PLACE
+
+_WRITES = {aten.copy_.default, *IN_PLACE.values()}
+_LIBRARY_OPS = {
+    "attention": "PyTorch has tuned kernels for attention",
+    "convolution": "PyTorch has tuned kernels for convolution",
+    "pool": "fuser has no rule for pooling",
+    "embedding_dense_backward": "it needs a sort or atomic additions of floats",
+    "c10d": "collectives are torch.distributed's",
+    "empty": "it only allocates",
+    "randint": "it reads and advances PyTorch's generator",
+}
+_verdicts: Memo[str] = Memo(4096)
+
+
+class Role(enum.Enum):
+    INPUT = enum.auto()
+    SIZE = enum.auto()
+    """An integer that is a formula of the graph's symbols."""
+    VIEW = enum.auto()
+    FUSED = enum.auto()
+    MATMUL = enum.auto()
+    """Either side can run it."""
+    WRITE = enum.auto()
+    """fuser updates its first argument in place."""
+    TORCH = enum.auto()
+
+
+class Roles:
+    """`reasons` says why a node is PyTorch's."""
+
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.options, self.sizes = options, Sizes(graph, options)
+        self.of: dict[Node, Role] = {}
+        self.reasons: dict[Node, str] = {}
+        self.root: dict[Node, Node] = {}
+        """The node that is no view, and whose memory a node shows."""
+        self.operands: dict[Node, list[Node]] = {}
+        """The nodes whose values a node needs."""
+        self._restrided = {
+            storage(node.all_input_nodes[0])
+            for node in graph.nodes
+            if node.op == "call_function" and "as_strided" in op_name(node)
+        }
+        for node in graph.nodes:
+            self.operands[node] = [x for x in node.all_input_nodes if self.of[x] is not Role.SIZE]
+            try:
+                self.of[node] = self._role(node)
+            except Unsupported as refusal:
+                self.of[node], self.reasons[node] = Role.TORCH, str(refusal)
+            is_view = self.of[node] is Role.VIEW
+            self.root[node] = self.root[node.all_input_nodes[0]] if is_view else node
+
+    def sources(self, node: Node) -> list[Node]:
+        """The operands, or for those that are views their roots."""
+        return [*dict.fromkeys(self.root[x] for x in self.operands[node])]
+
+    def offset(self, view: Node) -> Any:
+        """How many elements a view starts after its root."""
+        return value(view).storage_offset() - value(self.root[view]).storage_offset()
+
+    def _role(self, node: Node) -> Role:
+        if node.op != "call_function":
+            return Role.INPUT
+        if self.sizes.knows(node):
+            self.operands[node] = []
+            return Role.SIZE
+        if node.target is operator.getitem:
+            return Role.FUSED if self.of[node.all_input_nodes[0]] is Role.FUSED else Role.TORCH
+        rule = rule_for(node.target)
+        if rule is None:
+            name = op_name(node)
+            reasons = (reason for part, reason in _LIBRARY_OPS.items() if part in name)
+            raise Unsupported(next(reasons, "fuser has no rule for it"))
+        needed = operands(node, self.sizes)
+        self._check_devices(node, needed, rule.kind)
+        self._check_memory(node, rule.kind)
+        self._check_rule(node, needed)
+        self.operands[node] = needed
+        if node.target in _WRITES:
+            return Role.WRITE
+        return {Kind.VIEW: Role.VIEW, Kind.MATMUL: Role.MATMUL}.get(rule.kind, Role.FUSED)
+
+    def _check_devices(self, node: Node, needed: list[Node], kind: Kind) -> None:
+        results = tensors(value(node))
+        if not results:
+            raise Unsupported("its result is no tensor")
+        device = results[0].device
+        if not self.options.covers(results[0]):
+            raise Unsupported(f"it runs on {device.type}")
+        takes_numbers = kind in (Kind.POINTWISE, Kind.SOURCE) or packet(node) is aten.scalar_tensor
+        for x in map(value, needed):
+            if not isinstance(x, torch.Tensor) and not takes_numbers:
+                raise Unsupported("a size or a position that depends on data")
+            if not is_scalar(x) and x.device != device:
+                raise Unsupported("it copies between devices")
+        if node.kwargs.get("pin_memory"):
+            raise Unsupported("it pins memory")
+
+    def _check_memory(self, node: Node, kind: Kind) -> None:
+        result = tensors(value(node))[0]
+        if kind is Kind.VIEW:
+            if result.layout is not torch.strided or storage(node) != storage(node.args[0]):
+                raise Unsupported("it is no plain view")
+            self.sizes.expr(result.storage_offset() - value(node.args[0]).storage_offset())
+        elif node.target not in _WRITES:
+            if mutated(node):
+                raise Unsupported("it updates an argument")
+            if storage(node) in self._restrided and not aot.fills_storage(result):
+                raise Unsupported("`as_strided` looks at the memory around its result")
+        if kind is not Kind.VIEW and _repeats(self.sizes.array(result).strides, result.shape):
+            raise Unsupported("elements of its result share memory")
+
+    def _check_rule(self, node: Node, needed: list[Node]) -> None:
+        recipe = describe(needed, [node], [], self.sizes)
+        key: Hashable = recipe.key
+        verdict = _verdicts.get(key)
+        if verdict is None:
+            try:
+                translate(recipe, "trial", {})
+                verdict = ""
+            except (Unsupported, IRError) as refusal:
+                verdict = getattr(refusal, "message", str(refusal))
+            _verdicts.put(key, verdict)
+        if verdict:
+            raise Unsupported(verdict)
+
+
+def _repeats(strides: tuple[Expr, ...], shape: Any) -> bool:
+    extents = [*map(aot.hint, shape)]
+    return all(extents) and any(s == 0 and n > 1 for s, n in zip(strides, extents, strict=True))

@@ -1,0 +1,91 @@
+"""The programs of one recipe. Each assumes some alignments, and some facts about the sizes."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fuser.dialects.index import Expr, evaluate
+from fuser.dialects.types import FULL_ALIGNMENT
+from fuser.jitting.facts import History
+from fuser.pipelines.compile import compile_module
+from fuser.pipelines.libraries import Run
+from fuser.pipelines.memo import Memo
+from fuser.pipelines.program import MAX_KEYS, Program
+from fuser.torch_backend.options import Options
+from fuser.torch_backend.recipe import Recipe, translate
+
+
+@dataclass(frozen=True)
+class _Variant:
+    alignments: tuple[int, ...]
+    sizes: list[Expr]
+    program: Program
+
+    def symbols(self, alignments: tuple[int, ...], sizes: Sequence[int]) -> dict[str, int] | None:
+        """The values of the program's symbols in such a call, if it fits."""
+        if alignments != self.alignments:
+            return None
+        values: dict[str, int] = {}
+        for size, actual in zip(self.sizes, sizes, strict=True):
+            for v in size.vars:
+                count = actual // size.divisor
+                values.setdefault(v.name, min(max(count, v.lo), v.hi))
+        return values if [evaluate(e, values) for e in self.sizes] == list(sizes) else None
+
+
+class Variants:
+    """`aligned` has, by the values of the recipe's symbols, the runs for fully aligned inputs."""
+
+    def __init__(self, recipe: Recipe, name: str, device: Any, options: Options) -> None:
+        self.aligned: Memo[Run] = Memo(MAX_KEYS)
+        self._runs: Memo[Run] = Memo(MAX_KEYS)
+        self._recipe, self._name, self._device, self._options = recipe, name, device, options
+        self._variants: list[_Variant] = []
+        self._history, self._lock = History(dynamic=True), threading.Lock()
+
+    def find(self, sizes: tuple[int, ...], *inputs: Any) -> Run:
+        """The run for these inputs. Their sizes and strides must be the recipe's."""
+        alignments = tuple(
+            FULL_ALIGNMENT if array.memory == "value" else math.gcd(x.data_ptr(), FULL_ALIGNMENT)
+            for array, x in zip(self._recipe.inputs, inputs, strict=True)
+        )
+        if (run := self._runs.get((sizes, alignments))) is None:
+            program, symbols = self.compile(alignments, sizes)
+            run = program.bind(*inputs, symbols=symbols, library="torch")
+            self._runs.put((sizes, alignments), run)
+            if min(alignments, default=FULL_ALIGNMENT) == FULL_ALIGNMENT:
+                self.aligned.put(sizes, run)
+        return run
+
+    def compile(
+        self, alignments: tuple[int, ...], sizes: Sequence[int]
+    ) -> tuple[Program, dict[str, int]]:
+        """A program that fits, and the values of its symbols. Its build goes on meanwhile."""
+        with self._lock:
+            for variant in self._variants:
+                fits = variant.symbols(alignments, sizes)
+                if fits is not None:
+                    return variant.program, fits
+            variant = self._compile(alignments, sizes)
+            self._variants.append(variant)
+        return variant.program, variant.symbols(alignments, sizes) or {}
+
+    def _compile(self, alignments: tuple[int, ...], sizes: Sequence[int]) -> _Variant:
+        recipe, options = self._recipe, self._options
+        values = {v.name: size for v, size in zip(recipe.symbols, sizes, strict=True)}
+        largest = max(evaluate(array.size, values) for array in recipe.arrays)
+        spelled = self._history.describe_sizes(sizes, largest)
+        inputs = (replace(x, align=n) for x, n in zip(recipe.inputs, alignments, strict=True))
+        module = translate(
+            replace(recipe, inputs=tuple(inputs)),
+            self._name,
+            dict(zip(recipe.symbols, spelled, strict=True)),
+            options.round_each_op,
+        )
+        device = options.place(self._device)
+        program = compile_module(module, device, options.pipeline, autotune=options.autotune)
+        return _Variant(alignments, spelled, program)
