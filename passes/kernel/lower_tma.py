@@ -39,7 +39,7 @@ from fuser.dialects.kernel.hopper import (
     TmaStoreOp,
     WgmmaOp,
 )
-from fuser.dialects.kernel.memory import AllocOp, MemoryOp, StoreOp
+from fuser.dialects.kernel.memory import AllocOp, LoadOp, MemoryOp, StoreOp
 from fuser.dialects.kernel.sync import BarrierOp, CommitOp, WaitOp
 from fuser.dialects.op import Op, ops_in, set_name, walk
 from fuser.dialects.target import WARP, target_of
@@ -115,18 +115,20 @@ class _Kernel:
             self.func.body.add_op(BarrierOp("cluster"))
 
     def _copy(self, store: StoreOp) -> Copy:
-        """A load moves its whole buffer. A store moves its bulk loops, or else its whole nest."""
-        alloc = alloc_of(store.buffer)
-        if alloc is not None:
-            return Copy(store, ancestor_in(block_of(alloc), store), self.launch.tids)
-        if bulk := loops_of_kind(store, "bulk"):
+        """A load moves its whole nest. So does a store, unless it has bulk loops."""
+        if alloc_of(store.buffer) is None and (bulk := loops_of_kind(store, "bulk")):
             return Copy(store, bulk[0], ())
         root: Op = store
         for outer in ancestors(store):
             moves = [op for op in walk(outer, Op) if not isinstance(op, ForOp | IfOp)]
-            if len(moves) > 2:
+            if len(moves) > 2 or isinstance(outer, FuncOp):
                 break
             root = outer
+        if root is store and isinstance(load := store.prev_op, LoadOp):  # It has no loop at all.
+            block_of(store).insert_op_before(root := IfOp(TRUE), load)
+            for op in (load, store):
+                op.detach()
+                root.then.add_op(op)
         return Copy(store, root, self.launch.tids)
 
     def _described(self, described: TensorMapOp) -> SSAValue:
@@ -273,13 +275,9 @@ def _span(block: Block, inner: Sequence[Op]) -> list[Op]:
 
 
 def _shared_block(alloc: AllocOp) -> Block:
-    """The block of a buffer's alloc, or the branch in it that holds all its accesses."""
-    block, accesses = block_of(alloc), users(alloc.result)
-    while len(span := _span(block, accesses)) == 1 and isinstance(span[0], IfOp):
-        if not span[0].otherwise.is_empty:
-            break
-        block = span[0].then
-    return block
+    """The innermost block that holds all accesses of a buffer."""
+    first, *others = ([op.parent for op in (user, *ancestors(user))] for user in users(alloc.result))
+    return next(block for block in first if block and all(block in blocks for blocks in others))
 
 
 def _require_uniform(copy: Copy, threads: Sequence[Var], at: Op | None = None) -> frozenset[Var]:

@@ -23,6 +23,7 @@ from fuser.dialects.index import (
     less,
     maximum,
     minimum,
+    substitute,
     total,
 )
 from fuser.dialects.kernel.control import ForOp, IfOp
@@ -82,10 +83,13 @@ class Copy:
         if alloc is None or alloc.array.memory != "shared" or alloc_of(self.far.buffer):
             self.refuse("it goes between an argument and shared memory")
         self.alloc: AllocOp = alloc
-        self.conditions = all_of(op.condition for op in inside if isinstance(op, IfOp))
-        used = self.conditions.vars | self.far.index.vars | self.near.index.vars
+        used = self.far.index.vars | self.near.index.vars
         loops = [op.var for op in inside if isinstance(op, ForOp)]
         self.covered = [*loops, *(v for v in threads if v in used)]
+        # A thread index that no element depends on only picks an owner, and TMA has its own.
+        idle = zeros([v for v in threads if v not in used])
+        tests = (op.condition for op in inside if isinstance(op, IfOp))
+        self.conditions = substitute(all_of(tests), idle)
         if not are_fixed(self.covered):
             self.refuse("its tile has a constant size")
         self.offset: Expr = ZERO

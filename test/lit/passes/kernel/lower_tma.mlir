@@ -1,0 +1,87 @@
+// RUN: fuser-opt %s --split-input-file --verify-diagnostics --lower-tma | FileCheck %s
+
+// The mask is the map's own bound. Slot and phase come from counters.
+// CHECK-LABEL: kernel.func @rows
+// CHECK:      kernel.tensor_map %x shape [9, 100] strides [100, 1] box [1, 128]
+// CHECK:      kernel.alloc : !tensor.array<[512], f32, shared>
+// CHECK:      kernel.fence mbarrier
+// CHECK:      kernel.for i < 9 {
+// CHECK-NEXT:   kernel.if tid.x == 0 {
+// CHECK:          kernel.mbarrier_wait %mbarriers[[[FILL:fill.[0-9]+]] mod 4 + 4]
+// CHECK-NEXT:     kernel.mbarrier_arrive %mbarriers[[[FILL]] mod 4] expect 512
+// CHECK-NEXT:     kernel.tma_load %x_map at [i, 0] to %s[([[FILL]] mod 4) * 128]
+// CHECK:        kernel.mbarrier_wait %mbarriers[[[USE:use.[0-9]+]] mod 4] parity [[USE]] floordiv 4
+// CHECK-NEXT:   kernel.load %s[([[USE]] mod 4) * 128 + tid.x]
+// CHECK-NEXT:   kernel.mbarrier_arrive %mbarriers[[[USE]] mod 4 + 4]
+kernel.func @rows(%x: !tensor.array<[9, 100], f32>, %y: !tensor.array<[9, 128], f32>)
+    grid [1, 1, 1] block [128, 1, 1] {
+  %s = kernel.alloc : !tensor.array<[128], f32, shared> stages 4
+  kernel.for i < 9 {
+    kernel.for j < 128 as bulk {
+      %v = kernel.load %x[i * 100 + j] if j < 100
+      kernel.store %v to %s[j] via tma at [i, j] in [9, 100] by [100, 1]
+    }
+    %w = kernel.load %s[tid.x]
+    kernel.store %w to %y[i * 128 + tid.x]
+  }
+}
+
+// -----
+
+// Each block of the cluster issues half of what both need, and neither leaves early.
+// CHECK-LABEL: kernel.func @multicast
+// CHECK:      kernel.barrier cluster
+// CHECK:      expect 2048
+// CHECK-NEXT: kernel.if rank == 0 {
+// CHECK-NEXT:   kernel.tma_load %x_map at [0] to %s[0] on %mbarriers[0] multicast
+// CHECK:      kernel.if rank == 1 {
+// CHECK-NEXT:   kernel.tma_load %x_map at [256] to %s[256] on %mbarriers[0] multicast
+// CHECK:      kernel.barrier cluster
+kernel.func @multicast(%x: !tensor.array<[512], f32>) grid [1, 1, 1] block [32, 1, 1] cluster 2 {
+  %s = kernel.alloc : !tensor.array<[512], f32, shared>
+  kernel.for j < 512 as bulk {
+    %v = kernel.load %x[j]
+    kernel.store %v to %s[j] via tma at [j] in [512] by [1]
+  }
+}
+
+// -----
+
+// A store keeps the guard that says who owns it, and drops the one that TMA checks.
+// CHECK-LABEL: kernel.func @store
+// CHECK:      kernel.for i < 4 {
+// CHECK-NEXT:   kernel.wait bulk
+// CHECK-NEXT:   kernel.barrier block
+// CHECK-NEXT:   kernel.store %one to %s[tid.x]
+// CHECK-NEXT:   kernel.fence proxy
+// CHECK-NEXT:   kernel.barrier block
+// CHECK-NEXT:   kernel.if bid.x == 1 and tid.x == 0 {
+// CHECK-NEXT:     kernel.tma_store %s[0] to %y_map at [i * 32]
+// CHECK-NEXT:   }
+// CHECK-NEXT:   kernel.commit bulk
+// CHECK-NEXT: }
+// CHECK-NEXT: kernel.wait bulk
+kernel.func @store(%y: !tensor.array<[100], f32>) grid [2, 1, 1] block [32, 1, 1] {
+  %s = kernel.alloc : !tensor.array<[32], f32, shared>
+  %one = scalar.constant 1.0 : f32
+  kernel.for i < 4 {
+    kernel.store %one to %s[tid.x]
+    kernel.if bid.x == 1 and tid.x == 0 {
+      kernel.for j < 32 as bulk {
+        kernel.if i * 32 + j < 100 {
+          %v = kernel.load %s[j]
+          kernel.store %v to %y[i * 32 + j] via tma at [i * 32 + j] in [100] by [1]
+        }
+      }
+    }
+  }
+}
+
+// -----
+
+// CHECK: TMA cannot move this stage: a stride of 132 bytes is no positive multiple of 16
+kernel.func @odd_rows(%x: !tensor.array<[2, 33], f32>) grid [2, 1, 1] block [32, 1, 1] {
+  %s = kernel.alloc : !tensor.array<[32], f32, shared>
+  %v = kernel.load %x[bid.x * 33 + tid.x]
+  kernel.store %v to %s[tid.x] via tma at [bid.x, tid.x] in [2, 33] by [33, 1]
+}
