@@ -77,6 +77,7 @@ def _scalar_tables() -> Iterator[str]:
         bound = entry.bound
         error = f"{bound.ulps:g}" + (f" + {bound.growth:g} abs(x)" if bound.growth else "")
         error += ", subnormal results may be 0" if bound.flushes else ""
+        error += f", in units no smaller than those of {bound.least:g}" if bound.least else ""
         rows.append([f"`{name}`", str(entry.arity), ", ".join(kinds), error])
     yield _table(["op", "operands", "kinds of type", "error"], *rows)
     yield "## The reducers"
