@@ -27,6 +27,7 @@ CLEAN_UP = (
     "tensor.fuse_max_sum_exp",
     "tensor.fuse_mean_var",
     "tensor.hoist_reciprocals",
+    "tensor.unroll_short_reductions",
     "tensor.cse",
     "tensor.fuse_multiply_adds",
     "tensor.push_gathers",
@@ -69,6 +70,7 @@ AUTOMATIC_ONLY = (
     "tensor.sink_broadcasts",
     "tensor.fuse_max_sum_exp",
     "tensor.fuse_mean_var",
+    "tensor.unroll_short_reductions",
     "tensor.push_gathers",
     "iterdomain.auto_schedule",
 )

@@ -44,7 +44,7 @@ def _expand(b: Builder, op: ScanOp) -> SSAValue:
     padded = _pad(b, op.source, axis, 0, count * block - length, identity)
     blocks = b.reshape(padded, [*head, count, block, *tail])
 
-    square = [*head, count, block, block, *tail]
+    square: list[Expr | int] = [*head, count, block, block, *tail]
     row, column = (b.cast(b.iota(square, axis + i), I32) for i in (1, 2))
     terms = b.map("where", b.map("le", column, row), _repeat(b, blocks, axis, block), identity)
     (within,) = b.reduce(op.reducer, _join(b, terms, axis, length), [axis + 1])

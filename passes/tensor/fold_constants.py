@@ -12,7 +12,6 @@ import math
 import operator
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -110,4 +109,5 @@ def _holds(wide: DType, narrow: DType) -> bool:
         return narrow.kind != "f" and lowest <= low and high <= highest
     if narrow.kind == "f":
         return wide.size > narrow.size
-    return bool(ml_dtypes.finfo(wide.numpy).nmant + 1 >= 8 * narrow.size)
+    odd = 2 ** (8 * narrow.size) - 1
+    return wide.round(odd) == odd

@@ -23,7 +23,7 @@ from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.tensor.compute import CastOp, GatherOp, IotaOp, MapOp
 from fuser.dialects.tensor.views import ViewOp
 from fuser.dialects.types import array_of, dtype_of
-from fuser.passes.tensor.graph import Index, any_index, literal, origin
+from fuser.passes.tensor.graph import Index, any_index, is_empty, literal, origin
 from fuser.passes.tensor.rewriting import Replacement, rewrite
 
 MAX_DEPTH = 8
@@ -76,7 +76,7 @@ def _push(b: Builder, op: GatherOp) -> Replacement:
         args = [pick(x, index, views, depth + 1) for x in inner.operands]
         return b.map(inner.op, *args) if isinstance(inner, MapOp) else b.cast(args[0], inner.dtype)
 
-    if 0 in (*shape, *shape_of(op.source)) or not reaches_shared(op.source, start, 0):
+    if is_empty(op.result) or is_empty(op.source) or not reaches_shared(op.source, start, 0):
         return None
     result = pick(op.source, start, (), 0)
     for index, extent in data:

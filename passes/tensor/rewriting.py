@@ -57,8 +57,8 @@ def replace(op: Op, values: Sequence[SSAValue]) -> None:
 
 
 def erase(op: Operation) -> None:
-    op.detach()
-    op.erase()
+    assert op.parent is not None
+    op.parent.erase_op(op)
 
 
 def erase_unused(function: FuncOp) -> None:

@@ -95,6 +95,19 @@ def test_reductions_of_one_element():
     assert "reduce" not in text
 
 
+def test_short_reductions():
+    def fn(x):
+        reduced = (x.sum((0, 2)), x.min(2), x.argmax(0), x.var(0), np.argmin(x > 0, 2))
+        return [part[1:] for part in reduced]
+
+    x = randn(2, 9, 3)
+    x[1, 4, 1] = NAN
+    before, after, text = run("unroll-short-reductions", fn, x)
+    for old, new in zip(before, after, strict=True):
+        assert_close(new, old)
+    assert "reduce" not in text
+
+
 @pytest.mark.parametrize("shape", [(3, 5, 1), (1, 5, 4), (3, 1, 4)])
 def test_thin_matmuls(shape):
     m, k, n = shape

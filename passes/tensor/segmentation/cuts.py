@@ -1,6 +1,6 @@
 """Chooses the values to store, so that each alone is a kernel that the schedulers can do.
 
-Fusion later takes back the cuts that are not worth their launch, so launches do not count here.
+Fusion often saves the launch that a cut takes, so a launch counts only half here.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from fuser.passes.tensor.graph import ELEMENTWISE, elements, size_in_bytes, user
 from fuser.passes.tensor.segmentation.cost import (
     ARRAY_SIZE,
     INSTRUCTIONS_PER_BYTE,
+    LAUNCH,
     MAX_SIZE,
     NESTED_RESHAPE,
     Cost,
@@ -24,6 +25,7 @@ from fuser.passes.tensor.segmentation.cost import (
 )
 from fuser.passes.tensor.segmentation.layout import view_strides
 
+LOAD_INSTRUCTIONS = 3
 MAX_NEEDS = 8
 """A value that is needed in this many ways counts as widely shared, and no more are recorded."""
 Needs = dict[tuple[SSAValue, Frame], None]
@@ -56,7 +58,7 @@ class _Cutter:
             self._bound_size(op)
             if isinstance(op, ScatterOp):
                 self._cut_reads_of_base(op)
-            elif self._ends_epilogue(op) or self._is_worth_storing(op.result):
+            elif self._ends_epilogue(op) or self._is_worth_storing(op):
                 self.stored.add(op.result)
 
     def _cut_required(self, op: TensorOp) -> None:
@@ -116,8 +118,9 @@ class _Cutter:
     def _measure(self, value: SSAValue) -> Cost:
         return measure([value], self.stored.__contains__)
 
-    def _is_worth_storing(self, value: SSAValue) -> bool:
-        if value not in self.forks or value in self.stored or not value.owner.operands:
+    def _is_worth_storing(self, op: TensorOp) -> bool:
+        value = op.result
+        if value not in self.forks or value in self.stored or not op.operands:
             return False
         count = max(elements(value), 1)
         shares: dict[SSAValue, float] = {}
@@ -127,9 +130,11 @@ class _Cutter:
         if repeats <= 1:
             return False
         cost = self._measure(value)
-        arithmetic = (repeats - 1) * cost.instructions / INSTRUCTIONS_PER_BYTE / 2
-        traffic = passes - 1 if value in self.outputs else passes + 1
-        return (passes - 1) * cost.bytes_read + arithmetic > traffic * size_in_bytes(value)
+        instructions = (repeats - 1) * (cost.instructions - LOAD_INSTRUCTIONS * count)
+        saved = (passes - 1) * cost.bytes_read + max(instructions, 0) / INSTRUCTIONS_PER_BYTE / 2
+        if value in self.outputs:
+            return saved > (passes - 1) * size_in_bytes(value)
+        return saved > (passes + 1) * size_in_bytes(value) + LAUNCH / 2
 
     def _ends_epilogue(self, op: TensorOp) -> bool:
         """Whether `op` narrows a matmul's result, which is then stored in place of the wide one."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from xdsl.ir import SSAValue
 
-from fuser.dialects.index import Expr, estimate, loop_var, row_major, stride_of
+from fuser.dialects.index import ONE, Expr, estimate, loop_var, row_major, stride_of
 from fuser.dialects.op import Op
 from fuser.dialects.tensor.compute import CastOp, MapOp, ReduceOp, TagOp
 from fuser.dialects.tensor.views import ConcatOp, PadOp, ViewOp
@@ -57,7 +57,7 @@ class Layouts:
         array = array_of(value)
         _, strides = self._leader.get(value, (0, row_major(array.shape)))
         steps = [abs(estimate(stride)) for stride in strides]
-        ranked = [axis for axis in range(array.rank) if steps[axis] and array.shape[axis] != 1]
+        ranked = [axis for axis, n in enumerate(array.shape) if steps[axis] and n is not ONE]
         by_step = iter(sorted(ranked, key=lambda axis: -steps[axis]))
         order = [next(by_step) if axis in ranked else axis for axis in range(array.rank)]
         dense = dict(zip(order, row_major([array.shape[axis] for axis in order]), strict=True))

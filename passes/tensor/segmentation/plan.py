@@ -128,7 +128,8 @@ class Plan:
         ops: list[Op] = []
         seen: set[Op] = set()
         reads: dict[SSAValue, None] = {}
-        pending: list[SSAValue | Op] = [v for s in stores for v in (s.value, *s.indices)][::-1]
+        pending: list[SSAValue | Op] = [v for s in stores for v in (s.value, *s.indices)]
+        pending.reverse()
         while pending:
             item = pending.pop()
             if isinstance(item, Op):
