@@ -43,9 +43,14 @@ def substitute(e: Expr, values: Mapping[Var, Expr]) -> Expr:
         return e
     if isinstance(e, Var):
         return values[e]
+    return map_parts(e, lambda part: substitute(part, values))
+
+
+def map_parts(e: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """`e`, which is no constant or variable, built again from its changed parts."""
     if e.op == "sum":
-        return total(substitute(term, values) * c for term, c in e.args)
-    return _BUILD[e.op](*(substitute(arg, values) for arg in e.args))
+        return total(change(term) * c for term, c in e.args)
+    return _BUILD[e.op](*map(change, e.args))
 
 
 def evaluate(e: Expr, values: Mapping[str, Any]) -> Any:

@@ -1,0 +1,140 @@
+"""Copies and simplifies loop nests."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from xdsl.ir import Block, SSAValue
+
+from fuser.dialects.index import FALSE, TRUE, Expr, Var, all_of, conjuncts, loop_var, substitute
+from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, LetOp
+from fuser.dialects.kernel.hopper import MBarrierOp, TmaOp
+from fuser.dialects.kernel.memory import AllocOp, LoadOp, MemoryOp
+from fuser.dialects.op import Op, ops_in, walk
+from fuser.dialects.scalar import BindOp, ScalarOp
+from fuser.dialects.types import array_of
+from fuser.passes.kernel.tiles.nests import block_of, detach_all, replace, users
+
+CONDITION_FIELDS = ("condition", "mask")
+
+
+class Names:
+    """Gives names that no variable in a kernel's module has."""
+
+    def __init__(self, func: FuncOp) -> None:
+        ops = [*ops_in(block_of(func)), *walk(func, Op)]
+        self.taken = {v.name for op in ops for v in op.declares()}
+
+    def fresh(self, stem: str) -> str:
+        name, count = stem, 0
+        while name in self.taken:
+            count += 1
+            name = f"{stem}{count}"
+        self.taken.add(name)
+        return name
+
+
+def memory_of(buffer: SSAValue) -> str:
+    return array_of(buffer).memory
+
+
+def label(buffer: SSAValue) -> str:
+    """How an error names a buffer."""
+    return f"`{buffer.name_hint}`" if buffer.name_hint else f"a {memory_of(buffer)} buffer"
+
+
+def has_own_synchronisation(buffer: SSAValue) -> bool:
+    """Whether `lower-tma` has ordered all accesses to a buffer."""
+    return any(isinstance(user, TmaOp | MBarrierOp) for user in users(buffer))
+
+
+def written_in(root: Op | Block) -> set[SSAValue]:
+    return {buffer for op in walk(root, MemoryOp) for buffer in op.writes}
+
+
+def declared_in(root: Op | Block) -> set[Var]:
+    return {v for op in walk(root, Op) for v in op.declares()}
+
+
+def guarded(condition: Expr, ops: Sequence[Op], otherwise: Sequence[Op] = ()) -> list[Op]:
+    """`if condition`, unless that is known."""
+    if condition is TRUE or condition is FALSE:
+        for op in otherwise if condition is TRUE else ops:
+            op.drop_all_references()
+        return list(ops if condition is TRUE else otherwise)
+    return [IfOp(condition, ops, otherwise)] if ops or otherwise else []
+
+
+def detached(op: Op) -> Op:
+    block_of(op).detach_op(op)
+    return op
+
+
+def clone(
+    ops: Iterable[Op], values: Mapping[Var, Expr] = {}, only: Collection[Op] | None = None
+) -> list[Op]:
+    """Copies of `ops` with variables replaced. Given `only`, all other ops in them are left out."""
+    results: dict[SSAValue, SSAValue] = {}
+
+    def copies(ops: Iterable[Op], values: Mapping[Var, Expr]) -> list[Op]:
+        made: list[Op] = []
+        for op in ops:
+            if only is not None and op not in only:
+                continue
+            if isinstance(op, IfOp):
+                branches = (copies(ops_in(block), values) for block in (op.then, op.otherwise))
+                made += guarded(substitute(op.condition, values), *branches)
+            elif isinstance(op, ForOp):
+                var = loop_var(op.var.name, substitute(op.extent, values))
+                inside = values if var is op.var else {**values, op.var: var}
+                made.append(ForOp(var, copies(ops_in(op.body), inside), op.kind))
+                made[-1].location = op.location
+            elif isinstance(op, LetOp) and not op.value.vars.isdisjoint(values):
+                values = {**values, op.var: substitute(op.value, values)}
+            else:
+                made.append(copy := op.clone(results))
+                copy.location = op.location
+                if values:
+                    copy.map_exprs(functools.partial(substitute, values=values))
+        return made
+
+    return copies(ops, values)
+
+
+def without(condition: Expr, known: Collection[Expr]) -> Expr:
+    parts = conjuncts(condition)
+    rest = [part for part in parts if part not in known]
+    return condition if len(rest) == len(parts) else all_of(rest)
+
+
+def assume(block: Block, known: Collection[Expr]) -> None:
+    """Drops the conditions `known` from the guards, masks and tests in a block."""
+    for op in walk(block, Op)[::-1]:
+        for name in CONDITION_FIELDS:
+            if name in op.properties:
+                setattr(op, name, without(getattr(op, name), known))
+        if isinstance(op, IfOp) and op.condition is TRUE:
+            replace(op, detach_all(op.then))
+
+
+def is_pure(op: Op) -> bool:
+    """Whether all that the op does is give its result."""
+    return isinstance(op, ScalarOp | LoadOp) and not isinstance(op, BindOp)
+
+
+def remove_unused(block: Block) -> None:
+    """Erases values, variables and buffers that nothing uses, and loops and branches left empty."""
+    used: set[Var] = set()
+    for op in walk(block, Op)[::-1]:
+        if isinstance(op, BindOp | LetOp):
+            dead = op.var not in used
+        elif isinstance(op, ForOp | IfOp):
+            dead = all(region.block.is_empty for region in op.regions)
+        else:
+            dead = (is_pure(op) or isinstance(op, AllocOp)) and op.result.first_use is None
+        if dead:
+            block_of(op).erase_op(op)
+        else:
+            used.update(*(e.vars for e in op.exprs()))
+            used.update(op.extent.vars if isinstance(op, ForOp) else ())

@@ -1,0 +1,117 @@
+"""The runs of adjacent elements that the lanes of a vector loop touch, and how wide they move."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from xdsl.ir import Block, SSAValue
+
+from fuser.dialects.index import ONE, TRUE, ZERO, Expr, all_of, divides, evaluate, substitute
+from fuser.dialects.kernel.control import ForOp, IfOp
+from fuser.dialects.kernel.memory import LoadOp, MemoryOp, StoreOp
+from fuser.dialects.op import ops_in, walk
+from fuser.dialects.types import FULL_ALIGNMENT, array_of
+from fuser.passes.kernel.common.edits import declared_in, written_in
+
+Place = tuple[SSAValue, Expr]
+"""A buffer, and an index in it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """Where `guard` holds, lane v touches the element `base + offsets[v]`."""
+
+    op: LoadOp | StoreOp
+    buffer: SSAValue
+    guard: Expr
+    base: Expr
+    offsets: tuple[int, ...]
+
+    @property
+    def start(self) -> Expr:
+        return self.base + min(self.offsets)
+
+    @property
+    def is_run(self) -> bool:
+        """Whether each lane has the element after that of the lane before."""
+        return all(offset == self.offsets[0] + v for v, offset in enumerate(self.offsets))
+
+
+@dataclass(frozen=True)
+class Window:
+    """Loads, or stores, that together touch all `size` elements from `start` on."""
+
+    accesses: Sequence[Access]
+    start: Expr
+    size: int
+
+
+def accesses_in(loop: ForOp) -> list[Access]:
+    """The loads that could all run before the loop, and the stores that could all run after it."""
+    v, inner = loop.var, declared_in(loop.body)
+
+    def visit(block: Block, guard: Expr) -> Iterator[Access]:
+        for op in ops_in(block):
+            if isinstance(op, IfOp) and op.condition.vars.isdisjoint({v, *inner}):
+                yield from visit(op.then, all_of([guard, op.condition]))
+            if not isinstance(op, LoadOp | StoreOp) or "peer" in op.properties:
+                continue
+            if loop.is_ancestor(op.buffer.owner) or any(e.vars & inner for e in op.exprs()):
+                continue
+            first = substitute(op.index, {v: ZERO})
+            base = first - dict(first.terms).get(ONE, 0)
+            if (offset := op.index - base).vars <= {v}:
+                offsets = (int(evaluate(offset, {v.name: lane})) for lane in range(v.hi + 1))
+                yield Access(op, op.buffer, guard, base, tuple(offsets))
+
+    found, ops = list(visit(loop.body, TRUE)), walk(loop, MemoryOp)
+    for buffer in written_in(loop):
+        own = [access for access in found if access.buffer is buffer]
+        if len(own) != sum(buffer in op.operands for op in ops) or _is_carried(own):
+            found = [access for access in found if access.buffer is not buffer]
+    return found
+
+
+def _is_carried(accesses: Sequence[Access]) -> bool:
+    """Whether an element may be touched again after it has been stored."""
+    stored: set[int] = set()
+    for offsets in zip(*(access.offsets for access in accesses), strict=True):
+        for access, offset in zip(accesses, offsets, strict=True):
+            if offset in stored:
+                return True
+            if isinstance(access.op, StoreOp):
+                stored.add(offset)
+    return len({access.base for access in accesses}) > 1
+
+
+def windows_of(accesses: Sequence[Access]) -> Iterator[Window]:
+    """Accesses that interleave share a window: `x[2 * v]` and `x[2 * v + 1]` leave no gap."""
+    groups: dict[object, list[Access]] = {}
+    for a in accesses:
+        mask = a.op.mask if isinstance(a.op, LoadOp) else None
+        groups.setdefault((a.buffer, a.base, a.guard, mask), []).append(a)
+    for group in groups.values():
+        clusters: list[list[Access]] = []
+        for access in sorted(group, key=lambda a: min(a.offsets)):
+            if not clusters or min(access.offsets) > max(max(a.offsets) for a in clusters[-1]):
+                clusters.append([])
+            clusters[-1].append(access)
+        for cluster in clusters:
+            offsets = {offset for access in cluster for offset in access.offsets}
+            if len(offsets) == max(offsets) - min(offsets) + 1:
+                yield Window(cluster, cluster[0].start, len(offsets))
+
+
+def pieces(ends: Sequence[Place], count: int) -> list[tuple[int, int]]:
+    """Cuts `count` elements into the widest (offset, width) that are aligned at all `ends`."""
+    arrays = [array_of(buffer) for buffer, _ in ends]
+    widest = min(FULL_ALIGNMENT, *(array.align for array in arrays)) // arrays[0].dtype.size
+    found, at = [], 0
+    while at < count:
+        width = widest
+        while at + width > count or not all(divides(width, start + at) for _, start in ends):
+            width //= 2
+        found.append((at, width))
+        at += width
+    return found

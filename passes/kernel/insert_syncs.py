@@ -1,0 +1,250 @@
+"""After `insert-syncs`, a barrier parts any two threads' conflicting uses of shared memory.
+
+Conflicts are found in bytes, so buffers that share an address count, and so do the back edges of
+loops. Each block of ops gets the fewest barriers that cut all of its conflicts. An asynchronous op
+conflicts with earlier ops where it is issued, and with later ones where it is waited for. TMA and
+the reads of other blocks bring their own synchronisation, and are left alone.
+
+    kernel.for i < n {                          kernel.for i < n {
+      kernel.store %v to %s[tid.x]                kernel.barrier block
+      %w = kernel.load %s[31 - tid.x]             kernel.store %v to %s[tid.x]
+    }                                             kernel.barrier block
+                                                  %w = kernel.load %s[31 - tid.x]
+                                                }
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, SSAValue
+from xdsl.passes import ModulePass
+
+from fuser.dialects.errors import ScheduleError
+from fuser.dialects.index import Expr, Var, conjuncts, substitute
+from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, LetOp
+from fuser.dialects.kernel.hopper import FenceOp, PinOp, StMatrixOp, WgmmaOp
+from fuser.dialects.kernel.memory import AllocOp, AsyncCopyOp, LoadOp, MemoryOp, StoreOp, Transfer
+from fuser.dialects.kernel.sync import BarrierOp, WaitOp
+from fuser.dialects.op import Op, ops_in, walk
+from fuser.passes.kernel.common.divergence import Divergence
+from fuser.passes.kernel.common.edits import declared_in, has_own_synchronisation, label, memory_of
+from fuser.passes.kernel.common.footprints import Footprint, conflict
+from fuser.passes.kernel.tiles.nests import alloc_of, ancestors
+
+Footprints = frozenset[Footprint]
+NOTHING: Footprints = frozenset()
+
+
+@dataclass(frozen=True)
+class InsertSyncs(ModulePass):
+    name = "insert-syncs"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for func in walk(op, FuncOp):
+            allocs = [alloc for alloc in walk(func, AllocOp) if alloc.array.memory == "shared"]
+            for alloc in allocs:
+                alloc.check(alloc.offset >= 0, "needs an offset: run allocate-shared")
+            if allocs:
+                _Kernel(func).block(func.body, _Place(True, (), {}))
+
+
+@dataclass(frozen=True)
+class _Summary:
+    """What a statement touches before its first barrier and after its last, and if it has one."""
+
+    head: Footprints = NOTHING
+    tail: Footprints = NOTHING
+    cuts: bool = False
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Code under `guards` and `lets`, which all threads of a block may run `together`."""
+
+    together: bool
+    guards: tuple[Expr, ...]
+    lets: Mapping[Var, Expr]
+
+
+def _forget(footprints: Iterable[Footprint], variables: set[Var]) -> Footprints:
+    return frozenset(footprint.forget(variables) for footprint in footprints)
+
+
+def _accesses(op: MemoryOp) -> Iterator[tuple[SSAValue, Expr | None, int, bool]]:
+    """Each buffer of an op, with the index, the number of elements, and whether it is written."""
+    if isinstance(op, LoadOp) and op.peer is None:
+        yield op.buffer, op.index, 1, False
+    elif isinstance(op, StoreOp):
+        yield op.buffer, op.index, 1, True
+    elif isinstance(op, Transfer):
+        yield op.source, op.source_index, op.width, False
+        yield op.target, op.target_index, op.width, True
+    elif isinstance(op, StMatrixOp):
+        yield op.target, None, 1, True
+    elif isinstance(op, WgmmaOp):
+        yield from ((buffer, None, 1, False) for buffer in (op.a, op.b))
+
+
+class _Kernel:
+    def __init__(self, func: FuncOp) -> None:
+        self.launch, self.divergence = func.launch, Divergence(func)
+        self.in_flight: dict[str, Footprints] = {"copy": NOTHING, "mma": NOTHING, "bulk": NOTHING}
+        self.variables = declared_in(func.body)
+        self.allocs = {
+            alloc
+            for alloc in walk(func, AllocOp)
+            if alloc.array.memory == "shared" and not has_own_synchronisation(alloc.result)
+        }
+        self.inserting = True
+
+    def footprints(self, op: MemoryOp, place: _Place) -> Footprints:
+        found = []
+        for buffer, index, width, writes in _accesses(op):
+            alloc = alloc_of(buffer)
+            if alloc is None or alloc not in self.allocs:
+                continue
+            size, start = alloc.array.dtype.size, alloc.offset
+            address = None if index is None else substitute(index, place.lets) * size + start
+            end = start + alloc.array.size.hi * size
+            guards = place.guards
+            if not writes and "mask" in op.properties:
+                guards += conjuncts(substitute(op.mask, place.lets))  # type: ignore[attr-defined]
+            footprint = Footprint(writes, start, end, address, width * size, guards, frozenset())
+            found.append(footprint.forget(self.divergence.varying))
+        return frozenset(found)
+
+    def statement(self, op: Op, place: _Place) -> _Summary:
+        if isinstance(op, BarrierOp):
+            joined = op.threads or self.launch.threads
+            return _Summary(cuts=not op.half and joined == self.launch.threads)
+        if isinstance(op, WaitOp):
+            landed = self.in_flight[op.queue]
+            if not op.pending:
+                self.in_flight[op.queue] = NOTHING
+            return _Summary(tail=landed)
+        if isinstance(op, MemoryOp):
+            touched = self.footprints(op, place)
+            if isinstance(op, AsyncCopyOp | WgmmaOp):
+                queue = "copy" if isinstance(op, AsyncCopyOp) else "mma"
+                self.in_flight[queue] |= _forget(touched, self.variables)
+                return _Summary(head=touched)
+            return _Summary(touched, touched)
+        if not isinstance(op, IfOp | ForOp):
+            return _Summary()
+        if self.divergence.diverges(op):
+            inside = dataclasses.replace(place, together=False)
+            summary = self.branch(op, inside) if isinstance(op, IfOp) else self.loop(op, inside)
+            return dataclasses.replace(summary, cuts=False)
+        return self.branch(op, place) if isinstance(op, IfOp) else self.loop(op, place)
+
+    def branch(self, op: IfOp, place: _Place) -> _Summary:
+        guards = place.guards + conjuncts(substitute(op.condition, place.lets))
+        before = dict(self.in_flight)
+        then = self.block(op.then, dataclasses.replace(place, guards=guards))
+        after, self.in_flight = self.in_flight, before
+        otherwise = self.block(op.otherwise, place)
+        self._also_in_flight(after)
+        return _Summary(
+            then.head | otherwise.head, then.tail | otherwise.tail, then.cuts and otherwise.cuts
+        )
+
+    def loop(self, op: ForOp, place: _Place) -> _Summary:
+        before, repeats = dict(self.in_flight), op.extent.hi > 1
+        if repeats and walk(op, WaitOp):  # Its waits also end what earlier iterations began.
+            inserting, self.inserting = self.inserting, False
+            self.block(op.body, place)
+            self.inserting = inserting
+            self._also_in_flight(before)
+        body = self.block(op.body, place, op if repeats else None)
+        if op.extent.lo < 1:
+            self._also_in_flight(before)
+        head, tail = (_forget(part, {op.var}) for part in (body.head, body.tail))
+        return _Summary(head, tail, body.cuts and op.extent.lo > 0)
+
+    def _also_in_flight(self, more: Mapping[str, Footprints]) -> None:
+        self.in_flight = {queue: own | more[queue] for queue, own in self.in_flight.items()}
+
+    def block(self, block: Block, place: _Place, loop: ForOp | None = None) -> _Summary:
+        ops: list[Op] = []
+        steps: list[_Summary] = []
+        own: set[Var] = set()
+        for op in ops_in(block):
+            own.update(() if op.regions else op.declares())
+            if isinstance(op, LetOp):
+                lets = {**place.lets, op.var: substitute(op.value, place.lets)}
+                place = dataclasses.replace(place, lets=lets)
+            elif (step := self.statement(op, place)) != _Summary():
+                ops.append(op)
+                steps.append(step)
+        conflicts = list(self.conflicts(steps, loop, own, place)) if self.inserting else []
+        for gap in sorted(_fewest(conflicts, len(steps)), reverse=True):
+            if not place.together:
+                self._refuse(ops[gap])
+            first = ops[gap]
+            while _opens_wgmma(first.prev_op):
+                first = first.prev_op  # type: ignore[assignment]
+            block.insert_op_before(BarrierOp(), first)
+            steps.insert(gap, _Summary(cuts=True))
+        cuts = [at for at, step in enumerate(steps) if step.cuts]
+        head = (f for step in steps[: cuts[0] + 1 if cuts else None] for f in step.head)
+        tail = (f for step in steps[cuts[-1] if cuts else 0 :] for f in step.tail)
+        return _Summary(_forget(head, own), _forget(tail, own), bool(cuts))
+
+    def conflicts(
+        self, steps: Sequence[_Summary], loop: ForOp | None, own: set[Var], place: _Place
+    ) -> Iterator[tuple[int, int]]:
+        """Each step, after the nearest one that it must wait for: below 0 in past iterations."""
+        tails = [step.tail for step in steps]
+        if loop is not None:
+            past = [_forget(tail, own) for tail in tails]
+            last = [frozenset(f.earlier(loop.var) for f in tail) for tail in past]
+            tails = [*(_forget(tail, {loop.var}) for tail in past), *last, *tails]
+        shift = len(tails) - len(steps)
+        for later, step in enumerate(steps):
+            for earlier in range(later - 1, -shift - 1, -1) if step.head else ():
+                pairs = ((a, b) for a in tails[earlier + shift] for b in step.head)
+                if not place.together:  # A nest that only writes gives each element to one thread.
+                    pairs = ((a, b) for a, b in pairs if a.writes != b.writes)
+                if any(conflict(a, b, self.launch) for a, b in pairs):
+                    yield earlier, later
+                    break
+                if steps[earlier % len(steps)].cuts:
+                    break
+
+    def _refuse(self, op: Op) -> None:
+        accesses = (access for inner in walk(op, MemoryOp) for access in _accesses(inner))
+        buffer = next(buffer for buffer, *_ in accesses if memory_of(buffer) == "shared")
+        guard = next(outer for outer in ancestors(op) if self.divergence.diverges(outer))
+        test = guard.condition if isinstance(guard, IfOp) else guard.extent  # type: ignore[attr-defined]
+        raise ScheduleError(
+            f"threads exchange values through {label(buffer)} under `{test}`, where not all of "
+            "them could reach a barrier; inline it less deeply",
+            op.where,
+        )
+
+
+def _opens_wgmma(op: object) -> bool:
+    return isinstance(op, PinOp) or (isinstance(op, FenceOp) and op.kind == "mma")
+
+
+def _fewest(conflicts: Sequence[tuple[int, int]], count: int) -> set[int]:
+    """The fewest steps in a ring of `count`, so that each conflict has one in (earlier, later]."""
+
+    def greedy(first: int | None) -> set[int]:
+        """Opens the ring at `first`, which is taken; then takes each as late as it can be."""
+        origin = first or 0
+        gaps, latest = set() if first is None else {first}, -1 if first is None else 0
+        for end, length in sorted(((b - origin) % count, b - a) for a, b in conflicts):
+            if end - length >= latest:
+                gaps.add((end + origin) % count)
+                latest = end
+        return gaps
+
+    if all(earlier >= 0 for earlier, _ in conflicts):
+        return greedy(None)
+    return min((greedy(later) for _, later in conflicts), key=len)
