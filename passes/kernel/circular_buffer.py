@@ -139,13 +139,13 @@ def _fill(loop: ForOp, ring: _Ring) -> set[Op]:
         pending += [op.parent_op(), *(value.owner for value in op.operands)]
         pending += [bind for bind in binds if any(bind.var in e.vars for e in exprs)]
         for buffer in op.reads if isinstance(op, MemoryOp) else ():
-            if buffer in written and alloc_of(buffer):  # An argument is read as it was at entry.
+            if buffer in written and alloc_of(buffer):  # Arguments are read as they were at entry.
                 scratch.add(buffer)
                 pending += _writers(buffer)
     for buffer in scratch:
         private = all(op in found and not isinstance(op, AsyncCopyOp) for op in users(buffer))
         if buffer is ring.buffer or not private:
-            reason = f"it is made from {label(buffer)}, which its loop writes; buffer that instead"
+            reason = f"it is made from {label(buffer)}, which its loop writes; buffer that"
             _refuse(ring.buffer, reason)
     return found
 

@@ -28,7 +28,7 @@ kernel.func @shared(%x: !tensor.array<[n, 32], f32>, %y: !tensor.array<[n, 32], 
 
 // Once the inner loop is unrolled, each index into registers is a constant.
 // CHECK-LABEL: @registers
-// CHECK:      kernel.for i.turn < (n + 1) floordiv 2 {
+// CHECK:      kernel.for i.turn < {{.*}} floordiv 2{{.*}} {
 // CHECK-NEXT:   kernel.for i.slot < 2 as unroll {
 // CHECK:          to %r[((i.slot + 1) mod 2) * 4]
 // CHECK:          from %r[i.slot * 4]

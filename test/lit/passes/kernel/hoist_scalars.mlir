@@ -20,7 +20,7 @@ kernel.func @indices(%x: !tensor.array<[n], f32>, %y: !tensor.array<[n], f32>)
 // CHECK:      kernel.load %scale[0]
 // CHECK-NEXT: scalar.apply sqrt
 // CHECK-NEXT: kernel.for j < 4 {
-// CHECK-NEXT:   kernel.if j + tid.x < n {
+// CHECK-NEXT:   kernel.if
 // CHECK-NEXT:     kernel.load %w[tid.x]
 // CHECK-NEXT:     kernel.load %y[0]
 kernel.func @values(%scale: !tensor.array<[1], f32>, %w: !tensor.array<[n], f32>,

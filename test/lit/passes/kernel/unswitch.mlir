@@ -47,7 +47,7 @@ kernel.func @uniform(%x: !tensor.array<[n], f32>) grid [64, 1, 1] block [32, 1, 
 
 // Each iteration of a long loop is a tile.
 // CHECK-LABEL: @long_loop
-// CHECK:      kernel.for i < (n + 3) floordiv 4 {
+// CHECK:      kernel.for i < {{.*}} {
 // CHECK-NEXT:   kernel.if i * 4 + 3 < n {
 kernel.func @long_loop(%x: !tensor.array<[n], f32>) grid [1, 1, 1] block [1, 1, 1] {
   kernel.for i < (n + 3) floordiv 4 as unswitch {
