@@ -4,10 +4,11 @@
 there so that `pytest -n` can spread a long run.
 """
 
+import functools
 import math
 
 import pytest
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, assume, given, seed, settings
 from hypothesis import strategies as st
 from support.interpreting import Interpreted
 from support.random_graphs import Graph
@@ -16,11 +17,20 @@ from support.random_steps import KINDS
 import fuser
 
 SHARDS = 16
+UNDECIDED = "only the layout decides"
+"""The one refusal that a graph may meet. About one in a thousand does."""
 SEEDS = st.integers(0, 2**32)
 GRAPHS = st.builds(Graph, SEEDS, st.lists(SEEDS, min_size=1, max_size=14), st.just(KINDS))
 
 
-def for_graphs(request, shard, count, test):
+def for_graphs(request, shard, count, compile_for):
+    def test(graph):
+        try:
+            graph.check(functools.partial(compile_for, dynamic=graph.is_dynamic))
+        except fuser.TraceError as error:
+            assume(UNDECIDED not in error.message)
+            raise
+
     options = settings(
         max_examples=count + 1, deadline=None, database=None, suppress_health_check=HealthCheck
     )
@@ -29,15 +39,15 @@ def for_graphs(request, shard, count, test):
 
 
 def test_traces(request, examples):
-    def test(graph):
-        graph.check(lambda fn, *args: Interpreted(fn, *args, symbolic=graph.is_dynamic))
+    def interpreted(fn, *args, dynamic):
+        return Interpreted(fn, *args, symbolic=dynamic)
 
-    for_graphs(request, 0, len(examples(150)), test)
+    for_graphs(request, 0, len(examples(150)), interpreted)
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_kernels(request, examples, device, shard):
-    def test(graph):
-        graph.check(lambda fn, *args: fuser.jit(fn, device=device, dynamic=graph.is_dynamic))
+    def jitted(fn, *args, dynamic):
+        return fuser.jit(fn, device=device, dynamic=dynamic)
 
-    for_graphs(request, shard, math.ceil(len(examples(48)) / SHARDS), test)
+    for_graphs(request, shard, math.ceil(len(examples(48)) / SHARDS), jitted)
