@@ -184,6 +184,8 @@ def _clear(size: int, address: int, stream: int) -> None:
 
 def _keeper(setting: Setting) -> Callable[..., None]:
     """A captured graph uses the kernels, and the arguments whose memory is fuser's own."""
+    if not setting.library.can_be_captured:
+        return lambda stream, *arrays: None
     staged = [i for i, library in enumerate(setting.libraries) if library is STAGING]
     functions = setting.functions
     if not staged:

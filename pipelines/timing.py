@@ -27,6 +27,7 @@ class _Private(Staging):
     """All calls run on one stream, one after another, so each allocation is made only once."""
 
     name = "private"
+    can_be_captured = False
 
     def __init__(self, stream: int) -> None:
         self._stream = stream

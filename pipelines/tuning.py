@@ -17,7 +17,7 @@ from xdsl.ir import Block
 from xdsl.passes import ModulePass
 
 from fuser.backend_cuda import nvrtc
-from fuser.backend_cuda.driver import Device
+from fuser.backend_cuda.driver import Device, OutOfMemoryError
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.iterdomain.stages import FuncOp
 from fuser.dialects.module import to_text
@@ -51,11 +51,12 @@ class Autotune(ModulePass):
         if untuned := [f for f in alone if f not in winners]:
             with tqdm(total=len(untuned) * VARIANTS, desc="fuser: autotuning", leave=False) as bar:
                 for f in untuned:
-                    winners[f] = self._race(ctx, alone[f], bar)
-                    record = {"format": FORMAT, "variant": winners[f]}
-                    disk.write(keys[f], json.dumps(record).encode())
+                    with contextlib.suppress(OutOfMemoryError):  # It keeps the default, for now.
+                        winners[f] = self._race(ctx, alone[f], bar)
+                        record = {"format": FORMAT, "variant": winners[f]}
+                        disk.write(keys[f], json.dumps(record).encode())
         for function, module in alone.items():
-            AutoSchedule(variant=winners[function]).apply(ctx, module)
+            AutoSchedule(variant=winners.get(function, 0)).apply(ctx, module)
             replace_function(function, [f.clone() for f in walk(module, FuncOp)])
 
     def _race(self, ctx: Context, module: ModuleOp, bar: tqdm[None]) -> int:

@@ -22,6 +22,8 @@ class Library:
     """`key` and `address` run in every call. The rest run once for each new key."""
 
     name: str
+    can_be_captured = True
+    """Whether someone else's CUDA graph may record the work on this library's stream."""
 
     def key(self, array: Any) -> Hashable:
         """Arrays with equal keys have equal views, but for the high bits of the address."""

@@ -61,6 +61,7 @@ class _Written:
 
 class Jax(Library):
     name = "jax"
+    can_be_captured = False
 
     def key(self, array: Any) -> Hashable:
         view = self.view(array)
