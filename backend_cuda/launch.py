@@ -27,6 +27,8 @@ IDLE_MODULES = 256
 """A module that nothing uses any more is unloaded once so many others have become idle too."""
 _STATIC_SHARED = 48 << 10
 _REMEMBERED_STREAMS = 64
+_FIRST_TO_FOLLOW = 90
+"""From this architecture on, a kernel may start early: it waits in the printer's `fuser_follow`."""
 
 
 class _Arguments(threading.local):
@@ -54,6 +56,7 @@ class Function:
 
     def __init__(self, device: Device, source: Source, cubin: bytes) -> None:
         self.most_blocks: int | None = None
+        self._follows = device.target.capability >= _FIRST_TO_FOLLOW
         with device.current():
             module = call(cuda.cuModuleLoadData, cubin)
             weakref.finalize(self, _idle.append, (device, module))
@@ -74,25 +77,28 @@ class Function:
             raise ScheduleError(
                 f"the {blocks} blocks of {source.name} must run at once; {self.most_blocks} can"
             )
-        return Configurations(source, grid) if blocks else None
+        return Configurations(source, grid, self._follows) if blocks else None
 
 
 class Configurations(dict[int, Any]):
     """By stream, the `CUlaunchConfig` of a launch. None ever changes, so threads share them."""
 
-    def __init__(self, source: Source, grid: tuple[int, int, int]) -> None:
-        self._source, self._grid = source, grid
+    def __init__(self, source: Source, grid: tuple[int, int, int], follows: bool) -> None:
+        self._source, self._grid, self._follows = source, grid, follows
 
     def __missing__(self, stream: int) -> Any:
         source, config = self._source, cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = self._grid
         config.blockDimX, config.blockDimY, config.blockDimZ = source.launch.block
         config.sharedMemBytes, config.hStream = source.shared, cuda.CUstream(stream)
+        attribute, names = cuda.CUlaunchAttribute(), cuda.CUlaunchAttributeID
         if source.cooperative:
-            attribute = cuda.CUlaunchAttribute()
-            attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            attribute.id = names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
             attribute.value.cooperative = 1
-            config.attrs, config.numAttrs = [attribute], 1
+        elif self._follows:
+            attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], int(source.cooperative or self._follows)
         if len(self) >= _REMEMBERED_STREAMS:
             self.clear()
         self[stream] = config

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from cuda.bindings import nvrtc
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from fuser.dialects.errors import FuserError
 
 T = TypeVar("T")
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v", "--no-cache", "--minimal")
-_WITH_OWN_FEATURES = ("sm_90",)
-"""Architectures whose instructions, such as wgmma, need the suffix `a`."""
+_FIRST_WITH_OWN_FEATURES = 90
+"""From this architecture on, instructions such as wgmma and setmaxnreg need the suffix `a`."""
 
 
 class BuildError(FuserError):
@@ -36,7 +37,9 @@ class Binary:
 
 @functools.cache
 def version() -> str:
-    return ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
+    """NVRTC does not tell its patch level, so the size of its library stands for that."""
+    _, major, minor = nvrtc.nvrtcVersion()
+    return f"{major}.{minor}+{os.path.getsize(load_nvidia_dynamic_lib('nvrtc').abs_path)}"
 
 
 @functools.lru_cache(maxsize=512)
@@ -55,6 +58,8 @@ def build(text: str, arch: str) -> Binary:
 def build_all(texts: Sequence[str], arch: str) -> list[Binary]:
     """Builds the distinct texts in parallel."""
     distinct = list(dict.fromkeys(texts))
+    if len(distinct) < 2:
+        return [build(text, arch) for text in texts]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         built = dict(zip(distinct, pool.map(build, distinct, [arch] * len(distinct)), strict=True))
     return [built[text] for text in texts]
@@ -80,7 +85,8 @@ def to_ptx(text: str, arch: str) -> str:
 
 def _compile(text: str, arch: str, product: str) -> tuple[bytes, str]:
     """The CUBIN or the PTX, and the log."""
-    architecture = f"--gpu-architecture={arch}{'a' * (arch in _WITH_OWN_FEATURES)}"
+    suffix = "a" * (int(arch.removeprefix("sm_")) >= _FIRST_WITH_OWN_FEATURES)
+    architecture = f"--gpu-architecture={arch}{suffix}"
     options = [option.encode() for option in (architecture, *_OPTIONS)]
     status, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
     if status:

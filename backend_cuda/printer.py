@@ -25,6 +25,15 @@ MAX_PARAMETERS = 32764 // 8
 """A kernel takes 32,764 bytes of parameters. A tensor map counts as 16 of these, of 8 bytes."""
 
 _TENSOR_MAP = "struct alignas(64) TensorMap { unsigned long long words[16]; };"
+_FOLLOW = """// A kernel is launched while the one before it ends, and waits here for all of its writes.
+// The result is always true, but hides that, so that no read-only load can be moved above the wait.
+__device__ __forceinline__ bool fuser_follow() {
+  unsigned unknown = 0;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; mov.u32 %0, %%dynamic_smem_size;" : "=r"(unknown) :: "memory");
+#endif
+  return unknown != 0xffffffff;
+}"""
 
 
 def kernels_of(module: ModuleOp) -> list[FuncOp]:
@@ -82,6 +91,7 @@ def print_kernel(func: FuncOp) -> Source:
             for v, text in zip(launch.vars, _builtins(launch), strict=True)
             if v in out.outer
         ),
+        "  if (!fuser_follow()) return;",
         *out.lines,
         "}\n",
     ]
@@ -89,7 +99,7 @@ def print_kernel(func: FuncOp) -> Source:
     return Source(
         name,
         text,
-        (*definitions_for(text), *out.helpers),
+        (_FOLLOW, *definitions_for(text), *out.helpers),
         launch,
         shared,
         func.cooperative,
