@@ -14,6 +14,7 @@ from fuser.dialects.errors import ArgumentError, FuserError
 from fuser.dialects.target import Target
 
 OLDEST_CAPABILITY = 80
+OLDEST_DRIVER = 13000
 LEGACY_STREAM = 0
 
 
@@ -54,6 +55,8 @@ class Device:
         self.index = index
         self._handle = call(cuda.cuDeviceGet, index)
         self.name: str = call(cuda.cuDeviceGetName, 256, self._handle).split(b"\0")[0].decode()
+        if (version := call(cuda.cuDriverGetVersion)) < OLDEST_DRIVER:
+            raise DriverError(f"the driver is for CUDA {version // 1000}; fuser needs 13 or newer")
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         if major * 10 + minor < OLDEST_CAPABILITY:
             raise ArgumentError(f"{self.name} is sm_{major}{minor}; fuser needs sm_80 or newer")

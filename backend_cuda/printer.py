@@ -25,8 +25,9 @@ MAX_PARAMETERS = 32764 // 8
 """A kernel takes 32,764 bytes of parameters. A tensor map counts as 16 of these, of 8 bytes."""
 
 _TENSOR_MAP = "struct alignas(64) TensorMap { unsigned long long words[16]; };"
-_FOLLOW = """// A kernel is launched while the one before it ends, and waits here for all of its writes.
-// The result is always true, but hides that, so that no read-only load can be moved above the wait.
+_FOLLOW = """\
+// A kernel is launched while the one before it ends, and waits here for all of that one's writes.
+// The compiler cannot know that the result is true, so it moves no read-only load above the wait.
 __device__ __forceinline__ bool fuser_follow() {
   unsigned unknown = 0;
 #if __CUDA_ARCH__ >= 900
