@@ -41,7 +41,7 @@ class _Arguments(threading.local):
     def __init__(self) -> None:
         words = np.zeros(TABLE // SLOT + MAX_PARAMETERS, np.uint64)
         words[TABLE // SLOT :] = words.ctypes.data + SLOT * np.arange(MAX_PARAMETERS)
-        self.state = (memoryview(words).cast("B"), words.ctypes.data + TABLE)
+        self.state = (words.data.cast("B"), words.ctypes.data + TABLE)
 
 
 arguments = _Arguments()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -49,10 +49,10 @@ class Call:
     gpu: int | None
 
 
-_keys: Memo[Callable[[Any], Hashable]] = Memo(MAX_KEYS)
+_keys: Memo[Callable[[Any], object]] = Memo(MAX_KEYS)
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> object:
     library = library_of(value)
     return _keys.put(type(value), type if library is None else library.key)(value)
 
@@ -71,7 +71,7 @@ class Program:
 
         `symbols` gives those that the shapes and strides of the arguments do not.
         """
-        key: Hashable = (library, *[_keys.get(type(a), _key)(a) for a in arguments])
+        key: object = (library, *[_keys.get(type(a), _key)(a) for a in arguments])
         if symbols:
             key = (key, *symbols.items())
         run = self._runs.get(key)
@@ -90,7 +90,7 @@ class Program:
         if len(arguments) != len(plan.arguments):
             raise ArgumentError(f"expected {len(plan.arguments)} arguments, not {len(arguments)}")
         libraries = [self._library(i, argument) for i, argument in enumerate(arguments)]
-        views = [own and own.view(x) for own, x in zip(libraries, arguments, strict=True)]
+        views = [own.view(x) if own else None for own, x in zip(libraries, arguments, strict=True)]
         values = plan.bind(views, symbols or {})
         for i, view in enumerate(views):
             if view is not None:
@@ -110,7 +110,7 @@ class Program:
             if library is None:
                 raise ArgumentError(f"argument `{name}` must be an array, not {type(argument)}")
             return library
-        view = library and library.view(argument)
+        view = library.view(argument) if library else None
         if (view.shape or view.device is not None) if view else not isinstance(argument, NUMBERS):
             raise ArgumentError(f"argument `{name}` must be a number, or of rank 0 on the host")
         return None

@@ -65,7 +65,8 @@ def microseconds(
         library = _Private(int(stream))
         arrays = [library.argument(a, symbols, device) for a in executables[0].plan.arguments]
         views = [x.view if isinstance(x, Staged) else None for x in arrays]
-        setting = Call(library, [view and library for view in views], views, symbols, device.index)
+        libraries = [library if view else None for view in views]
+        setting = Call(library, libraries, views, symbols, device.index)
         runs = [CudaProgram(e, device).on_device(setting, library) for e in executables]
         graphs = [
             owned(_capture(functools.partial(run, *arrays), stream), cuda.cuGraphExecDestroy)

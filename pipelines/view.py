@@ -115,7 +115,7 @@ class View:
     def shares_elements(self, other: View) -> bool:
         """Whether a byte belongs to both. No memory is touched, so they may be on a GPU."""
         try:
-            return np.shares_memory(self.numpy(), other.numpy(), max_work=_OVERLAP_EFFORT)  # type: ignore[call-overload]
+            return np.shares_memory(self.numpy(), other.numpy(), max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
 

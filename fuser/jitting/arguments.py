@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,15 +18,15 @@ from fuser.pipelines.view import View
 from fuser.tracing import Spec, leaves, map_leaves
 from fuser.tracing.stand_in import StandIn
 
-KEYS: Memo[Callable[[Any], Hashable]] = Memo(1024)
+KEYS: Memo[Callable[[Any], object]] = Memo(1024)
 """By an argument's type, the function that gives its key. That of a number is just its type."""
 
 
-def key_of(value: Any) -> Hashable:
+def key_of(value: Any) -> object:
     return (KEYS.get(type(value)) or KEYS.put(type(value), _key_function(value)))(value)
 
 
-def _key_function(value: Any) -> Callable[[Any], Hashable]:
+def _key_function(value: Any) -> Callable[[Any], object]:
     if (library := library_of(value)) is not None:
         return library.key
     if type(value) is int or _number(value) or isinstance(value, StandIn):
@@ -42,7 +42,7 @@ def _number(value: Any) -> Spec | None:
     """What stands for a Python float or a NumPy scalar, which is a run-time value."""
     if isinstance(value, np.generic):
         dtype = BY_NUMPY.get(value.dtype)
-        return dtype and Spec(Array.of([], dtype, memory="value"))
+        return Spec(Array.of([], dtype, memory="value")) if dtype else None
     if isinstance(value, float) and not isinstance(value, enum.Enum):
         return Spec(Array.of([], F64, memory="value"), weak=True)
     return None

@@ -144,7 +144,8 @@ class History:
         """A stride that steps just over the axes inside it is their product, whatever they are."""
         if view.is_empty:
             return list(row_major(shape))
-        strides, inside = list(row_major(shape)), ONE
+        strides = list(row_major(shape))
+        inside: Expr = ONE
         axes = [axis for axis, extent in enumerate(shape) if extent is not ONE]
         for axis in sorted(axes, key=lambda a: (abs(view.strides[a]), view.shape[a], -a)):
             step = view.strides[axis]

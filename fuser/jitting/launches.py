@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fuser.jitting.arguments import Arguments, aliases
@@ -48,7 +48,7 @@ class Choice:
     def __init__(self, call: Arguments) -> None:
         self._is_flat = call.is_flat
         self._arrays, self._integers = list(call.views), list(call.integers)
-        self._tables: dict[Hashable, tuple[Callable[[Sequence[Any]], Hashable], Memo[Launch]]] = {}
+        self._tables: dict[object, tuple[Callable[[Sequence[Any]], object], Memo[Launch]]] = {}
 
     @staticmethod
     def is_needed(variant: Variant, call: Arguments) -> bool:
@@ -67,9 +67,9 @@ class Choice:
         free = [i for i in self._integers if i not in fixed]
         pick = operator.itemgetter(*fixed) if fixed else lambda values: None
 
-        def key(values: Sequence[Any]) -> Hashable:
+        def key(values: Sequence[Any]) -> object:
             fit = not free or all(-(2**63) <= values[i] < 2**63 for i in free)
-            numbers = pinned and tuple(repr(values[i]) for i in pinned)
+            numbers = tuple(repr(values[i]) for i in pinned) if pinned else ()
             return pick(values), fit, numbers, written and aliases(values, arrays, written)
 
         kind = fixed, pinned, written

@@ -10,7 +10,7 @@ from typing import Any
 
 from fuser.dialects.dtypes import I64
 from fuser.dialects.errors import TraceError
-from fuser.dialects.index import Expr, evaluate, stride_of
+from fuser.dialects.index import Expr, evaluate
 from fuser.dialects.op import Op, walk
 from fuser.dialects.tensor.compute import SizeOp
 from fuser.dialects.types import Array, ArrayType
@@ -55,7 +55,7 @@ class Variant:
             if i in self.integers:
                 exprs.append(self.integers[i])
                 for v in self.integers[i].vars:
-                    values.setdefault(v.name, n // int(stride_of(self.integers[i], v)))  # type: ignore[arg-type]
+                    values.setdefault(v.name, n // evaluate(self.integers[i], {v.name: 1}))
                 if evaluate(self.integers[i], values) != n:
                     return None
             elif I64.round(n) != n:

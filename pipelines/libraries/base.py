@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cuda.bindings import driver as cuda
@@ -25,7 +25,7 @@ class Library:
     can_be_captured = True
     """Whether someone else's CUDA graph may record the work on this library's stream."""
 
-    def key(self, array: Any) -> Hashable:
+    def key(self, array: Any) -> object:
         """Arrays with equal keys have equal views, but for the high bits of the address."""
         raise NotImplementedError
 

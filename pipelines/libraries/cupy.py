@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import cupy
@@ -17,7 +17,7 @@ class CuPy(Library):
     name = "cupy"
     address = staticmethod(operator.attrgetter("data.ptr"))  # type: ignore[assignment]
 
-    def key(self, array: Any) -> Hashable:
+    def key(self, array: Any) -> object:
         data = array.data
         return "cupy", array.dtype, array.shape, array.strides, data.ptr & 15, data.device_id
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +63,7 @@ class Jax(Library):
     name = "jax"
     can_be_captured = False
 
-    def key(self, array: Any) -> Hashable:
+    def key(self, array: Any) -> object:
         view = self.view(array)
         return "jax", view.dtype, view.shape, view.align, view.device
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from fuser.pipelines.view import View
 class NumPy(Library):
     name = "numpy"
 
-    def key(self, array: Any) -> Hashable:
+    def key(self, array: Any) -> object:
         return (
             array.dtype,
             array.shape,
@@ -56,8 +56,8 @@ class Staging(Library):
     name = "staged"
     address = staticmethod(operator.attrgetter("view.address"))  # type: ignore[assignment]
 
-    def key(self, array: Any) -> Hashable:
-        return array.view.moved_to(0, array.view.device)  # type: ignore[no-any-return]
+    def key(self, array: Any) -> object:
+        return array.view.moved_to(0, array.view.device)
 
     def view(self, array: Any) -> View:
         return array.view  # type: ignore[no-any-return]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,9 @@ _C: Any = torch._C
 
 class Torch(Library):
     name = "torch"
-    address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
+    address = staticmethod(torch.Tensor.data_ptr)
 
-    def key(self, array: Any) -> Hashable:
+    def key(self, array: Any) -> object:
         return (
             type(array), array.dtype, array.shape, array.stride(), array.data_ptr() & 15,
             array.device, array.is_neg(),
@@ -59,7 +59,7 @@ class Torch(Library):
         return functools.partial(empty, layout.shape, layout.strides, TO_TORCH[layout.dtype])
 
     def stream(self, device: Device) -> Callable[[], int]:
-        torch.cuda.init()  # type: ignore[no-untyped-call]
+        torch.cuda.init()
         return functools.partial(_C._cuda_getCurrentRawStream, device.index)
 
     def entered(self, run: Run, device: Device) -> Run:
