@@ -1,0 +1,202 @@
+"""Stages, and the ops of their bodies that touch arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from xdsl.ir import Attribute
+from xdsl.parser import Parser
+
+from fuser.dialects.dtypes import I32, I64
+from fuser.dialects.fields import CONDITION, EXPRS, FLAG, INT, TEXT, VAR, VARS, Kind, many, one_of
+from fuser.dialects.index import TRUE, Expr, Var
+from fuser.dialects.iterdomain.axes import AxisOp, Transform
+from fuser.dialects.kernel.control import LOOP_KINDS, extent_of
+from fuser.dialects.op import Body, Op, Operand, Operands, Prop
+from fuser.dialects.reducers import REDUCERS
+from fuser.dialects.scalar import ScalarOp
+from fuser.dialects.tensor.host import Function
+from fuser.dialects.types import Array, array_of, dtype_of
+
+BLOCK_KINDS = ("BIDx", "BIDy", "BIDz")
+THREAD_KINDS = ("TIDx", "TIDy", "TIDz")
+PARALLEL_KINDS = (*BLOCK_KINDS, "cluster", *THREAD_KINDS)
+"""In the order of `Launch.vars`."""
+KINDS = (*PARALLEL_KINDS, *LOOP_KINDS)
+MEMORIES = ("local", "shared", "global")
+VIAS = ("cp.async", "tma")
+MOST = 1 << 20
+"""The inline depth that asks for as much as is legal."""
+
+
+class Loop(NamedTuple):
+    axis: Var
+    kind: str = "serial"
+
+    @property
+    def extent(self) -> Expr:
+        return extent_of(self.axis)
+
+    def __str__(self) -> str:
+        return self.axis.name if self.kind == "serial" else f"{self.axis}: {self.kind}"
+
+
+def _parse_loop(parser: Parser) -> Loop:
+    axis = VAR.parse(parser)
+    bound = parser.parse_optional_punctuation(":")
+    return Loop(axis, parser.parse_keyword_in(KINDS) if bound else "serial")
+
+
+DEPTH: Kind[int] = Kind(
+    lambda parser: MOST if parser.parse_optional_keyword("most") else INT.parse(parser),
+    lambda depth: "most" if depth == MOST else str(depth),
+)
+
+
+class FuncOp(Function):
+    """One fusion, as axes and stages. `schedule` says who has scheduled it, if anyone has.
+
+    Its registers are limited so that `resident` blocks fit on a multiprocessor together.
+    """
+
+    name = "iterdomain.func"
+    syntax = "$sym_name$arguments{ schedule $schedule}{ resident $resident} $body"
+    schedule = Prop(one_of(("manual", "automatic")), "")
+    resident = Prop(INT, 1)
+
+    def verify_(self) -> None:
+        super().verify_()
+        for op in self.body.ops:
+            self.check(isinstance(op, AxisOp | Transform | StageOp), f"cannot hold {op.name}")
+        self.check(self.resident > 0, "at least one block must be resident")
+        names = [v.name for op in self.body.ops if isinstance(op, Op) for v in op.declares()]
+        self.check(len(set(names)) == len(names), "two axes have one name")
+
+
+class StageOp(Op):
+    """Runs its body at each point of `domain`. Its results are what the body yields, by `keeps`.
+
+    With `reducers`, what it yields is merged along all that is not kept. `loops` derive from the
+    domain; the first `depth` of them are shared with its consumers. Its buffer is indexed by the
+    other loops, or by `layout`, whose last axis is `padding` longer. `guards` are the axes whose
+    range it tests, and of the launch dimensions `owners` only index 0 writes. It runs no earlier
+    than in the `launch`-th launch of its fusion. The other fields are the primitives' of that name.
+    """
+
+    name = "iterdomain.stage"
+    syntax = (
+        "$label over $domain keeps $keeps{ reduce $reducers}{ matmul$matmul} loops $loops"
+        "{ in $memory}{ via $via}{ inline $depth}{ layout $layout}{ padding $padding}"
+        "{ swizzle $swizzle}{ buffers $buffers}{ specialized$specialized}{ serial$serial}"
+        "{ launch $launch}{ guard $guards}{ owner $owners} $body"
+    )
+    label = Prop(TEXT)
+    domain = Prop(VARS)
+    keeps = Prop(VARS)
+    loops = Prop(many(Kind(_parse_loop)))
+    body = Body()
+    reducers = Prop(many(one_of(REDUCERS)), ())
+    matmul = Prop(FLAG, False)
+    memory = Prop(one_of(MEMORIES), "local")
+    via = Prop(one_of(VIAS), "")
+    depth = Prop(DEPTH, 0)
+    layout = Prop(VARS, ())
+    padding = Prop(INT, 0)
+    swizzle = Prop(INT, 0)
+    buffers = Prop(INT, 1)
+    specialized = Prop(FLAG, False)
+    serial = Prop(FLAG, False)
+    launch = Prop(INT, 0)
+    guards = Prop(VARS, ())
+    owners = Prop(many(one_of(PARALLEL_KINDS)), ())
+
+    def infer(self) -> Sequence[Attribute]:
+        self.check(
+            all(v.extent is not None for v in self.exprs() if isinstance(v, Var)), "needs axes"
+        )
+        last = self.body.last_op
+        values = last.values if isinstance(last, YieldOp) else ()
+        shape = [extent_of(axis) for axis in self.keeps]
+        return [Array.of(shape, dtype_of(value)).ir for value in values]
+
+    def exprs(self) -> Iterator[Expr]:
+        yield from super().exprs()
+        yield from (loop.axis for loop in self.loops)
+
+    def verify_(self) -> None:
+        self.check(isinstance(self.parent_op(), FuncOp), "belongs directly in iterdomain.func")
+        for axes in (self.domain, self.keeps, [loop.axis for loop in self.loops]):
+            self.check(len(set(axes)) == len(axes), f"{list(axes)} repeats an axis")
+        self.check(
+            self.reducers or set(self.keeps) == set(self.domain), "must keep or reduce each axis"
+        )
+        width = sum(REDUCERS[name].width for name in self.reducers)
+        self.check(width in (0, len(self.results)), f"its reducers need {width} values")
+        self.check(
+            min(self.depth, self.padding, self.launch, self.buffers - 1) >= 0, "a count is too low"
+        )
+        known = set(self.domain)
+        for op in self.body.ops:
+            self.check(
+                isinstance(op, ScalarOp | ReadOp | WriteOp | YieldOp), f"cannot hold {op.name}"
+            )
+            assert isinstance(op, Op)
+            for v in (v for e in op.exprs() for v in e.vars):
+                op.check(v in known or v.hint is not None, f"`{v}` is not in the stage's domain")
+            known.update(op.declares())
+
+
+class BodyOp(Op):
+    def verify_(self) -> None:
+        self.check(isinstance(self.parent_op(), StageOp), "belongs directly in iterdomain.stage")
+
+
+class ReadOp(BodyOp):
+    """An element of an argument or of an earlier stage; 0 where `mask` fails."""
+
+    name = "iterdomain.read"
+    syntax = "$source$index{ if $mask}"
+    source = Operand()
+    index = Prop(EXPRS)
+    mask = Prop(CONDITION, TRUE)
+
+    def infer(self) -> Sequence[Attribute]:
+        source = array_of(self.source)
+        self.check(len(self.index) == source.rank, f"needs {source.rank} indices")
+        return [source.dtype.ir]
+
+
+class WriteOp(BodyOp):
+    """Stores an element of an argument where `mask` holds; with `combine`, atomically."""
+
+    name = "iterdomain.write"
+    syntax = "$value to $target$index{ if $mask}{ combine $combine}"
+    value = Operand()
+    target = Operand()
+    index = Prop(EXPRS)
+    mask = Prop(CONDITION, TRUE)
+    combine = Prop(one_of(("add", "max")), "")
+
+    def verify_(self) -> None:
+        super().verify_()
+        target = array_of(self.target)
+        self.check(not isinstance(self.target.owner, Op), "the target must be an argument")
+        self.check(len(self.index) == target.rank, f"needs {target.rank} indices")
+        self.check(self.value.type == target.dtype.ir, f"needs a value of type {target.dtype}")
+        self.check(not self.combine or target.dtype in (I32, I64), "only i32 and i64 can combine")
+
+
+class YieldOp(BodyOp):
+    """Gives a stage its values."""
+
+    name = "iterdomain.yield"
+    syntax = "$values"
+    values = Operands()
+
+    def verify_(self) -> None:
+        super().verify_()
+        self.check(self.next_op is None, "must come last")
+
+
+OPS: list[type[Op]] = [FuncOp, StageOp, ReadOp, WriteOp, YieldOp]

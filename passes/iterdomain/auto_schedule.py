@@ -1,0 +1,136 @@
+"""After `auto-schedule`, every `iterdomain.func` has a schedule.
+
+A scheduler takes the stages that one launch can do. If it leaves others, they become a function of
+their own, which is scheduled in turn; so no fusion is refused. `variant` picks other targets for
+the heuristics, for autotuning.
+
+    iterdomain.stage "sum" over [i, j] keeps [i]      iterdomain.stage "x_local" ...
+        reduce [sum] loops [i, j]                     iterdomain.stage "sum" ... loops
+                                                          [i: BIDx, joi: TIDx, ji: vectorize]
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from fuser.dialects.errors import ScheduleError
+from fuser.dialects.index import TRUE, Var, all_of, bounded
+from fuser.dialects.iterdomain.stages import FuncOp, Loop
+from fuser.dialects.op import ops_in
+from fuser.dialects.target import target_of
+from fuser.passes.iterdomain import values
+from fuser.passes.iterdomain.alignment import unify_axes
+from fuser.passes.iterdomain.functions import load, save
+from fuser.passes.iterdomain.schedule import Schedule
+from fuser.passes.iterdomain.schedulers import matmul
+from fuser.passes.iterdomain.schedulers.knobs import KNOBS, Knobs
+from fuser.passes.iterdomain.schedulers.pointwise import schedule_pointwise
+from fuser.passes.iterdomain.schedulers.reduction import schedule_reductions
+from fuser.passes.iterdomain.split_launches import plan_launches, separate
+from fuser.passes.iterdomain.stage import Stage
+from fuser.passes.iterdomain.values import Value
+
+VARIANTS = len(KNOBS)
+
+
+@dataclass(frozen=True)
+class AutoSchedule(ModulePass):
+    name = "auto-schedule"
+    variant: int = 0
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if not 0 <= self.variant < VARIANTS:
+            raise ScheduleError(
+                f"auto-schedule has variants 0 to {VARIANTS - 1}, not {self.variant}"
+            )
+        pending = [f for f in ops_in(op.body.block) if isinstance(f, FuncOp) and not f.schedule]
+        for function in pending:
+            schedule = load(function, target_of(op))
+            _start_afresh(schedule)
+            _schedule(schedule, KNOBS[self.variant])
+            launches = plan_launches(schedule)
+            if len(launches) <= 1:
+                save(function, schedule)
+                continue
+            for later in separate(op, function, schedule, launches)[1:]:
+                later.schedule, later.resident = "", 1
+                pending.append(later)
+
+
+def _schedule(schedule: Schedule, knobs: Knobs) -> None:
+    schedule.author = "automatic"
+    if any(stage.matmul for stage in schedule.stages) and matmul.accepts(schedule):
+        matmul.schedule_matmul(schedule)
+    elif schedule.reductions:
+        schedule_reductions(schedule, knobs)
+    else:
+        alike: dict[frozenset[Var], list[Stage]] = {}
+        for stage in schedule.stages:
+            alike.setdefault(frozenset(stage.domain), []).append(stage)
+        for stages in alike.values():
+            schedule_pointwise(schedule.fuse(stages), knobs)
+    schedule.settle()
+
+
+def _start_afresh(schedule: Schedule) -> None:
+    """Leaves only reductions and outputs, each with a plain loop for each axis."""
+    fresh = Stage(schedule, "", (), (), ())
+    for stage in schedule.stages:
+        for name in (
+            "memory",
+            "via",
+            "depth",
+            "layout",
+            "padding",
+            "swizzle_bytes",
+            "buffers",
+            "specialized",
+            "serial",
+            "launch",
+        ):
+            setattr(stage, name, getattr(fresh, name))
+        stage.loops = tuple(map(Loop, stage.domain))
+        if not set(stage.keeps) <= set(stage.domain):
+            raise stage.error("is half of an rfactor; mark its function `schedule manual`")
+    if inline_plain_stages(schedule):
+        unify_axes(schedule, by_extent=True)
+
+
+def inline_plain_stages(schedule: Schedule) -> bool:
+    """Computes each stage that reduces nothing inside its consumers. Says if there was any."""
+    plain = [s for s in schedule.stages if s.values and len(s.keeps) == len(s.domain)]
+    for stage in plain:
+        for reader in schedule.consumers(stage):
+            reader.rewrite(lambda v, stage=stage: _inlined(v) if v.source is stage else v)  # type: ignore[misc]
+        stage.values, stage.reducers, stage.matmul = (), (), False
+    for stage in schedule.stages[::-1]:
+        if not stage.writes and not schedule.consumers(stage):
+            schedule.stages.remove(stage)
+    return bool(plain)
+
+
+def _inlined(read: Value) -> Value:
+    """What `read` gives, computed on the spot."""
+    at, axes = dict(zip(read.stage.keeps, read.index, strict=True)), read.stage.schedule.axes
+
+    def move(node: Value) -> Value:
+        if node.op == "bind":  # Two copies of it may now be in one body.
+            old = node.detail
+            at[old] = new = bounded(axes.fresh_name("g"), old.lo, old.hi)
+            return node.with_(detail=new)
+        node = values.substituted(node, at)
+        if node.op == "read":
+            node = node.with_(mask=all_of([node.mask, read.mask]))
+        uses_index = node.op in ("read", "index", "test")
+        return node.with_(args=(*node.args, *read.binds)) if uses_index and read.binds else node
+
+    (value,) = values.rewrite([read.stage.values[read.detail]], move)
+    if read.mask is TRUE:
+        return value
+    return values.apply(
+        "where", values.test(read.mask, read.binds), value, values.constant(0, value.dtype)
+    )

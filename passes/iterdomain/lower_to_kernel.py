@@ -1,0 +1,201 @@
+"""After `lower-to-kernel`, no `iterdomain.func` is left: each is a `kernel.func` of scalar loops.
+
+Axes become loops or launch variables, stages become buffers, and each read is proved to find its
+value. Guards stand as far out as a stage's own loops allow. A reduction is cleared before its
+loops, and after them combined across the threads, the cluster and the grid that it spans.
+
+    %s = iterdomain.stage "s" over [r] keeps []         kernel.store %zero to %s[0]
+        reduce [sum] loops [ro, ri: TIDx] guard [r]     kernel.for ro < 4 {
+                                                          kernel.if ro * 32 + tid.x < 100 { ... }
+                                                        }
+                                                        kernel.combine [sum] (%s) over [tid.x]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, SSAValue
+from xdsl.passes import ModulePass
+
+from fuser.dialects.index import ONE, TRUE, Var, all_of, bounded, equal, less
+from fuser.dialects.iterdomain.axes import SplitOp
+from fuser.dialects.iterdomain.stages import BLOCK_KINDS, THREAD_KINDS, FuncOp
+from fuser.dialects.kernel import control
+from fuser.dialects.kernel.control import RequireOp, extent_of
+from fuser.dialects.kernel.sync import CombineOp
+from fuser.dialects.op import set_name, walk
+from fuser.dialects.reducers import partition
+from fuser.dialects.target import MAX_GRID
+from fuser.passes.iterdomain.analyze_non_divisible_splits import complaint, evenness
+from fuser.passes.iterdomain.functions import replace_function, schedules, stage_ops
+from fuser.passes.iterdomain.launch import dimensions, launch_of
+from fuser.passes.iterdomain.nesting import Nest, Nesting
+from fuser.passes.iterdomain.schedule import Schedule
+from fuser.passes.iterdomain.stage import Stage
+from fuser.passes.iterdomain.statement import Statement
+from fuser.passes.iterdomain.storage import Storage
+from fuser.passes.kernel.emitter import Emitter
+
+
+@dataclass(frozen=True)
+class LowerToKernel(ModulePass):
+    name = "lower-to-kernel"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function, schedule in schedules(op):
+            replace_function(function, [_Lowering(function, schedule).kernel])
+
+
+class _Lowering:
+    def __init__(self, function: FuncOp, schedule: Schedule) -> None:
+        self.launch = launch_of(schedule)
+        self.dimensions = dimensions(self.launch)
+        self.nesting = Nesting(schedule.stages)
+        body = Block(arg_types=function.body.arg_types)
+        self.kernel = control.FuncOp(
+            function.sym_name, body, self.launch, resident=schedule.resident
+        )
+        self.emit = Emitter(self.kernel, body)
+        self.emit.taken |= schedule.axes.names
+        self.locations = dict(
+            zip(schedule.stages, (op.location for op in stage_ops(function)), strict=True)
+        )
+        self.buffers: dict[Stage, Sequence[SSAValue]] = {}
+        self.storage: dict[Stage, Storage] = {}
+        self.finishing: dict[Stage, tuple[Var, list[str]]] = {}
+        """Stages that run only in the block that finishes a grid reduction along some dimensions."""
+        for argument, value in zip(schedule.arguments, body.args, strict=True):
+            set_name(value, argument.label)
+            self.buffers[argument] = [value]
+        self._require(function)
+        for stage in schedule.stages:
+            self._allocate(stage)
+        self._emit_nests(self.nesting.nests, 0)
+
+    def _require(self, function: FuncOp) -> None:
+        for split in walk(function, SplitOp):
+            if split.status == "checked":
+                sizes = (extent_of(split.axis), split.factor)
+                self.emit.add(RequireOp(evenness(split), complaint(split), sizes))
+        for kind, size, most in zip(BLOCK_KINDS, self.launch.grid, MAX_GRID, strict=True):
+            if (fits := less(size, most + 1)) is not TRUE:
+                message = f"{kind} has {{}} blocks, and {most} is the most; split its axis"
+                self.emit.add(RequireOp(fits, message, (size,)))
+
+    def _allocate(self, stage: Stage) -> None:
+        if stage.memory == "global":
+            raise stage.error("is in global memory; run split-launches first")
+        if stage.via and not stage.is_copy:
+            raise stage.error(f"computes, and {stage.via} only copies; cache an argument instead")
+        shared = self.nesting.shared[stage]
+        self.storage[stage] = storage = Storage(stage, shared)
+        if not stage.values:
+            return
+        storage.check()
+        one_turn = any(
+            loop == (loop.axis, "serial") and loop.extent is ONE
+            for loop in stage.loops[: stage.depth]
+        )
+        if stage.buffers > 1 and not shared and not one_turn:
+            raise stage.error(
+                "is a circular buffer, but shares no loop with its consumers; inline it"
+            )
+        self.emit.location = self.locations[stage]
+        allocs = [self.emit.alloc(stage.label, storage.size, d, stage.memory) for d in stage.dtypes]
+        for alloc in allocs:
+            alloc.swizzle = stage.swizzle_bytes
+            if shared:
+                alloc.stages, alloc.specialized = stage.buffers, stage.specialized
+        self.buffers[stage] = [alloc.result for alloc in allocs]
+
+    def _emit_nests(self, nests: Sequence[Nest], level: int) -> None:
+        in_scope = {stage for nest in nests for stage in nest.stages}
+        for nest in nests:
+            sums = [s for s in nest.stages if s.reducers and len(self.nesting.shared[s]) == level]
+            for stage in sums:
+                self._clear(stage)
+            if nest.loop:
+                with self.emit.loop(*nest.loop):
+                    self._emit_nests(nest.children, level + 1)
+            else:
+                self._emit_stage(nest.stages[0], level)
+            for stage in sums:
+                self._combine(stage, in_scope)
+
+    def _emit_stage(self, stage: Stage, level: int) -> None:
+        owners, valid = list(stage.owners), TRUE
+        if stage in self.finishing:
+            flag, kinds = self.finishing[stage]
+            owners, valid = [kind for kind in owners if kind not in kinds], less(0, flag)
+        owns = all_of(equal(self.dimensions[k], 0) for k in owners if k in self.dimensions)
+        self.emit.location = self.locations[stage]
+        statement = Statement(stage, self.emit, self.launch, self.buffers, self.storage)
+        statement.emit_loops(self.nesting.loops[stage][level:], valid, owns)
+
+    def _clear(self, stage: Stage) -> None:
+        self.emit.location = self.locations[stage]
+        with self.emit.each("n", self.storage[stage].size) as n:
+            parts = partition(stage.reducers, stage.dtypes)
+            numbers = [number for reducer, dtypes in parts for number in reducer.identity(dtypes)]
+            identity = list(map(self.emit.constant, numbers, stage.dtypes))
+            self.emit.store(identity, self.buffers[stage], n)
+
+    def _combine(self, stage: Stage, in_scope: set[Stage]) -> None:
+        self.emit.location = self.locations[stage]
+        spanned = _spanned(stage)
+        same = self._variables([k for k in THREAD_KINDS if k in spanned or k not in stage.bindings])
+        if stage.serial and not any(
+            kind in BLOCK_KINDS for _, kind in set(stage.loops) - set(stage.kept_loops)
+        ):
+            raise stage.error(
+                f"is a serial grid reduction, but has no reduced axis on {BLOCK_KINDS}"
+            )
+        for level in (THREAD_KINDS, ("cluster",), BLOCK_KINDS):
+            if kinds := [kind for kind in level if kind in spanned]:
+                combine = CombineOp(stage.reducers, self.buffers[stage], self._variables(kinds))
+                if level is not THREAD_KINDS:
+                    combine.same = same
+                if level is BLOCK_KINDS:
+                    combine.owner = self._choose_owner(stage, kinds, in_scope)
+                    combine.serial = stage.serial
+                self.emit.add(combine)
+
+    def _variables(self, kinds: Sequence[str]) -> tuple[Var, ...]:
+        return tuple(self.dimensions[kind] for kind in kinds if kind in self.dimensions)
+
+    def _choose_owner(self, stage: Stage, kinds: list[str], in_scope: set[Stage]) -> Var | None:
+        """A flag for the one block that goes on with the result; None if all of them need it."""
+        downstream = self._downstream(stage)
+        for other in downstream:
+            waits = any(kind in BLOCK_KINDS for kind in _spanned(other))
+            spreads = not set(kinds).isdisjoint(other.bindings)
+            sources = (
+                s for s in self.storage if s is not stage and set(_spanned(s)) & set(BLOCK_KINDS)
+            )
+            joins = any(other in self._downstream(source) for source in sources)
+            if waits or spreads or joins or other not in in_scope:
+                if stage.serial:
+                    problem = (
+                        f'leaves its result in one block, where stage "{other.label}" cannot use it'
+                    )
+                    raise stage.error(f'{problem}; use set_memory("global"), or do not serialize')
+                return None
+        flag = bounded(self.emit.fresh_name("last"), 0, 1)
+        self.finishing.update(dict.fromkeys(downstream, (flag, kinds)))
+        return flag
+
+    def _downstream(self, stage: Stage) -> list[Stage]:
+        found = list(self.nesting.consumers[stage])
+        for consumer in found:
+            found += [other for other in self.nesting.consumers[consumer] if other not in found]
+        return found
+
+
+def _spanned(stage: Stage) -> list[str]:
+    """The launch dimensions that a stage reduces over."""
+    kept = stage.kept_axes
+    return [kind for kind, axis in stage.bindings.items() if axis not in kept]

@@ -1,0 +1,283 @@
+"""The schedule of one fusion: its stages, and the primitives that act on several of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from fuser.dialects.errors import ScheduleError
+from fuser.dialects.index import ZERO, Var
+from fuser.dialects.iterdomain.axes import Transform
+from fuser.dialects.iterdomain.stages import MOST, PARALLEL_KINDS, Loop
+from fuser.dialects.target import Target
+from fuser.passes.iterdomain import values
+from fuser.passes.iterdomain.axes import Axes, needs
+from fuser.passes.iterdomain.nesting import inline_depths
+from fuser.passes.iterdomain.stage import Stage
+from fuser.passes.iterdomain.values import Value
+
+__all__ = ["Schedule", "Stage"]
+
+
+class Schedule:
+    """What a manual schedule is a function of, and what the automatic schedulers work on.
+
+    `stages` are in an order in which each follows those that it reads. `inputs` and `outputs` are
+    in the order of the function's arguments and results, and `s["t"]` is the stage tagged "t".
+    """
+
+    def __init__(self, target: Target, axes: Axes) -> None:
+        self.target = target
+        self.axes = axes
+        self.arguments: list[Stage] = []
+        self.stages: list[Stage] = []
+        self.inputs: list[Stage] = []
+        self.outputs: list[Stage] = []
+        self.author = ""
+        self.resident = 1
+
+    def __getitem__(self, label: str) -> Stage:
+        for stage in (*self.stages, *self.arguments):
+            if stage.label == label:
+                return stage
+        known = ", ".join(f'"{stage.label}"' for stage in self.stages)
+        raise ScheduleError(f"no stage is named {label!r}; there are {known}. Use fuser.tag")
+
+    def __repr__(self) -> str:
+        preview = self.copy()
+        pairs = dict(zip(self.stages, preview.stages, strict=True))
+        preview.settle()
+        depths = inline_depths(preview.stages)
+        shown = {stage: twin.finisher or twin for stage, twin in pairs.items()}
+        hidden = [stage.finisher for stage in self.stages]
+        return "\n".join(
+            f"{replace(stage, loops=pairs[stage].loops)!r}, inline depth {depths[shown[stage]]}"
+            for stage in self.stages
+            if stage not in hidden
+        )
+
+    @property
+    def reductions(self) -> list[Stage]:
+        return [stage for stage in self.stages if stage.reducers]
+
+    def transform_like(self, reference: Stage, stages: Iterable[Stage] | None = None) -> None:
+        """Gives `stages`, or all, the splits, merges and order of `reference`, where they apply."""
+        chosen = self._chosen(reference, stages)
+        steps = self.axes.between((), [loop.axis for loop in reference.loops])
+        order = {loop.axis: at for at, loop in enumerate(reference.loops)}
+        for stage in reversed(chosen):
+            self._take_on_axes(stage, steps)
+            kinds = dict(stage.loops)
+            leaves = _replay(stage, steps)
+            leaves.sort(key=lambda axis: order.get(axis, len(order)))
+            stage.loops = tuple(Loop(axis, kinds.get(axis, "serial")) for axis in leaves)
+
+    def parallelize_like(self, reference: Stage, stages: Iterable[Stage] | None = None) -> None:
+        """Gives each axis of `stages`, or of all, the kind that it has in `reference`."""
+        kinds = {axis: kind for axis, kind in reference.loops if kind != "serial"}
+        for stage in self._chosen(reference, stages):
+            taken = {kind for axis, kind in stage.loops if axis not in kinds}
+            for at, (axis, _) in enumerate(stage.loops):
+                if axis in kinds and not (kinds[axis] in taken and kinds[axis] in PARALLEL_KINDS):
+                    stage.loops = (
+                        *stage.loops[:at],
+                        Loop(axis, kinds[axis]),
+                        *stage.loops[at + 1 :],
+                    )
+
+    def inline_at(self, reference: Stage, position: int) -> None:
+        """Computes each stage inside those of the first `position` loops of `reference` that it can.
+
+        A negative position counts from the end: -1 is inside all loops.
+        """
+        count = len(reference.loops)
+        if not isinstance(position, int) or not -count - 1 <= position <= count:
+            raise reference.error(f"has no position {position!r}; use 0 to {count}")
+        outer = {loop.axis for loop in reference.loops[: position % (count + 1)]}
+        for stage in self.stages:
+            inside = [loop.axis in outer for loop in stage.loops]
+            stage.depth = [*inside, False].index(False)
+
+    def inline_most(self) -> None:
+        """Computes each stage as deep inside its consumers' loops as is legal.
+
+        It stays outside loops that are unrolled or vectorised, so that its accesses stay together.
+        """
+        for stage in self.stages:
+            stage.depth = MOST
+
+    # For passes and the automatic schedulers.
+
+    def copy(self) -> Schedule:
+        twin = Schedule(self.target, self.axes)
+        new = {stage: replace(stage, schedule=twin) for stage in self.stages}
+        for stage in new.values():
+            stage.finisher = stage.finisher and new[stage.finisher]
+            for producer in stage.producers:
+                stage.redirect(producer, new[producer])
+        twin.arguments, twin.stages = self.arguments, list(new.values())
+        return twin
+
+    def settle(self) -> None:
+        """Leaves every reduction in registers: what stores it elsewhere follows it in its loops."""
+        for stage in self.reductions:
+            if stage.memory != "local" and not stage.finisher:
+                stage.finisher = stage.copy_for(self.consumers(stage), stage.memory)
+            if result := stage.finisher:
+                result.follow(stage)
+                result.memory, stage.memory = stage.memory, "local"
+                result.layout, result.padding = stage.layout, stage.padding
+                result.swizzle_bytes, result.via = stage.swizzle_bytes, stage.via
+                stage.layout, stage.padding, stage.swizzle_bytes, stage.via = (), 0, 0, ""
+
+    def consumers(self, stage: Stage) -> list[Stage]:
+        return [other for other in self.stages if any(r.source is stage for r in other.reads)]
+
+    def add_stage(
+        self,
+        label: str,
+        domain: Sequence[Var],
+        computed: Sequence[Value],
+        before: Stage | None = None,
+        after: Stage | None = None,
+    ) -> Stage:
+        """A stage with a loop for each axis. It comes last, unless `before` or `after` is given."""
+        labels = {stage.label for stage in self.stages}
+        unique = next(
+            n for k in range(len(labels) + 1) if (n := f"{label}_{k}" if k else label) not in labels
+        )
+        stage = Stage(
+            self, unique, tuple(domain), tuple(domain), tuple(map(Loop, domain)), computed
+        )
+        at = len(self.stages) if before is None else self.stages.index(before)
+        if after is not None:
+            at = self.stages.index(after) + 1 if after.array is None else 0
+        self.stages.insert(at, stage)
+        return stage
+
+    def fuse(self, stages: Sequence[Stage]) -> Stage:
+        """Makes one stage of independent ones over one domain, so that they share their work.
+
+        Those that are reductions keep the same axes, and then share their exchanges too.
+        """
+        *others, fused = sorted(stages, key=self.stages.index)
+        for other in others:
+            if other.reducers and not fused.reducers:
+                fused.keeps, fused.label = other.keeps, other.label
+            fused.reducers += other.reducers
+            fused.writes = [*fused.writes, *other.writes]
+            offset, fused.values = len(fused.values), [*fused.values, *other.values]
+            self.stages.remove(other)
+            for reader in self.consumers(other):
+                self._redirect(reader, other, fused, offset)
+        self._sort()
+        return fused
+
+    def cache_reads(
+        self,
+        readers: Sequence[Stage],
+        reads: Iterable[Value],
+        memory: str = "local",
+        domain: Sequence[Var] | None = None,
+    ) -> list[Stage]:
+        """A new stage for each of the values `reads`, which `readers` then use.
+
+        It ranges over `domain`, or else over just the axes that the value depends on.
+        """
+        replacements: dict[Value, Value] = {}
+        first = min(readers, key=self.stages.index)
+        for read in reads:
+            used = values.variables([read])
+            own = list(dict.fromkeys(a for r in readers for a in r.domain if a in used))
+            label = f"{read.source.label if read.source else 'value'}_{memory}"
+            cache = self.add_stage(label, own if domain is None else domain, [read], before=first)
+            cache.memory, cache.where = memory, first.where
+            replacements[read] = cache.read_all()[0]
+        for reader in readers:
+            reader.replace(replacements)
+        return [read.stage for read in replacements.values()]
+
+    def _redirect(self, reader: Stage, old: Stage, new: Stage, offset: int) -> None:
+        def change(node: Value) -> Value:
+            if node.op != "read" or node.source is not old:
+                return node
+            at = dict(zip(old.keeps, node.index, strict=True))
+            return node.with_(
+                source=new, detail=node.detail + offset, index=tuple(at[a] for a in new.keeps)
+            )
+
+        reader.rewrite(change)
+
+    def _sort(self) -> None:
+        ordered: dict[Stage, None] = {}
+
+        def visit(stage: Stage) -> None:
+            if stage not in ordered:
+                for producer in stage.producers:
+                    visit(producer)
+                ordered[stage] = None
+
+        for stage in self.stages:
+            visit(stage)
+        self.stages = list(ordered)
+
+    def _chosen(self, reference: Stage, stages: Iterable[Stage] | None) -> list[Stage]:
+        chosen = list(self.stages if stages is None else stages)
+        for stage in (reference, *chosen):
+            if not isinstance(stage, Stage) or stage.schedule is not self:
+                raise ScheduleError(f"{stage!r} is not a stage of this schedule")
+        skipped = [reference, *(stage.finisher for stage in self.stages)]
+        return [stage for stage in self.stages if stage in chosen and stage not in skipped]
+
+    def _take_on_axes(self, stage: Stage, steps: Sequence[Transform]) -> None:
+        """Gives `stage` those axes of its consumers that `steps` mix with the ones that it keeps."""
+        result = stage.finisher or stage
+        consumers = self.consumers(result)
+        foreign = {axis for consumer in consumers for axis in consumer.domain}
+        for step in [
+            *steps,
+            *steps,
+        ]:  # An axis that is taken on late may have been mixed in earlier.
+            sources = self.axes.roots(needs(step))
+            missing = sorted(sources - self.axes.roots(stage.domain), key=str)
+            mixes = not sources.isdisjoint(stage.keeps) and foreign.issuperset(missing)
+            if missing and mixes and any(step in consumer.transforms for consumer in consumers):
+                for taker in dict.fromkeys([stage, result]):
+                    self._take_on(taker, missing)
+
+    def _take_on(self, stage: Stage, new: Sequence[Var]) -> None:
+        if stage.finisher:  # So that it passes its own axes on.
+            stage.finisher.domain += tuple(new)
+        stage.domain = tuple(dict.fromkeys([*stage.domain, *new]))
+        stage.keeps += tuple(new)
+        stage.loops += tuple(map(Loop, new))
+        for reader in self.consumers(stage):
+            own = tuple(axis if axis in reader.domain else ZERO for axis in new)
+            longer = {r: r.with_(index=r.index + own) for r in reader.reads if r.source is stage}
+            reader.replace(longer)
+
+
+def _replay(stage: Stage, steps: Sequence[Transform]) -> list[Var]:
+    """The axes that a stage is left with after those of `steps` that apply to it."""
+    leaves, kept, seen = list(stage.domain), set(stage.keeps), set(stage.domain)
+    if not kept <= seen:  # It is the first half of an rfactor, which has fixed its loops.
+        leaves, kept, seen = (
+            [axis for axis, _ in stage.loops],
+            stage.kept_axes,
+            set(stage.axis_values()),
+        )
+    for step in steps:
+        alike = len({axis in kept for axis in step.inputs}) == 1
+        shifts_by_reduced = step.inputs[0] in kept and not needs(step) <= kept
+        if (
+            alike
+            and not shifts_by_reduced
+            and needs(step) <= seen
+            and set(step.inputs) <= set(leaves)
+        ):
+            at = leaves.index(step.inputs[0])
+            leaves[at:at] = step.outputs
+            leaves = [axis for axis in leaves if axis not in step.inputs]
+            seen.update(step.outputs)
+            kept.update(step.outputs if step.inputs[0] in kept else ())
+    return leaves

@@ -1,0 +1,132 @@
+"""Schedules a stage without reductions: flat, or by tiles if its operands lie in two orders."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fuser.dialects.index import Var, estimate
+from fuser.passes.iterdomain import values
+from fuser.passes.iterdomain.schedulers.accesses import (
+    Access,
+    memory_order,
+    power_of_two,
+    reads_of,
+    size_of,
+    widest_vector,
+    writes_of,
+)
+from fuser.passes.iterdomain.schedulers.knobs import Knobs
+from fuser.passes.iterdomain.schedulers.loops import Loops
+from fuser.passes.iterdomain.stage import Stage
+from fuser.passes.iterdomain.values import Value
+
+_TILE = 4096
+"""Elements in the tile of a transposition."""
+_MIN_SIDE = 8
+"""Along a shorter axis than this, the cache makes up for strided accesses."""
+_BANK = 4
+
+
+def schedule_pointwise(stage: Stage, knobs: Knobs) -> None:
+    reads, writes = reads_of([stage]), writes_of([stage])
+    order = memory_order(stage.domain, writes)
+    across = [r for r in reads if len(r.axes) == len(order) and _lies_across(r, order)]
+    if across and _transpose(stage, order, across, knobs):
+        return
+    target, size = stage.schedule.target, estimate(size_of(order))
+    most = widest_vector([*reads, *writes])
+    vector = max(write.width(order, most) for write in writes) if order else 1
+    streams = [read for read in reads if order and order[-1] in read.axes]
+    loaded = vector * sum(read.itemsize for read in streams if len(read.axes) == len(order))
+    room = size // (vector * target.multiprocessors * target.threads)
+    unroll = max(min(knobs.in_flight // max(loaded, vector * writes[0].itemsize), 8, room), 1)
+    unroll = power_of_two(unroll + 1) // 2
+    threads = knobs.threads if room else knobs.threads // 2
+    nodes = [read.node for read in streams] if unroll > 1 else []
+    for each in (*stage.schedule.cache_reads([stage], nodes, domain=stage.domain), stage):
+        loops = Loops(each)
+        rest, lane = loops.split(loops.merge(order), vector)
+        rest, thread = loops.split(rest, threads)
+        block, turn = loops.split(rest, unroll)
+        loops.arrange((block, "BIDx"), (turn, "unroll"), (thread, "TIDx"), (lane, "vectorize"))
+
+
+def _lies_across(read: Access, order: Sequence[Var]) -> bool:
+    fastest = min(order, key=read.stride, default=None)
+    return (
+        fastest is not None
+        and fastest is not order[-1]
+        and read.stride(fastest) == 1 < read.stride(order[-1])
+    )
+
+
+def _run(access: Access, order: Sequence[Var], taken: Sequence[Var]) -> list[Var]:
+    """The fastest axes of `access` that are adjacent in its memory, up to one that is `taken`."""
+    run: list[Var] = []
+    for axis in sorted(order, key=access.stride):
+        if axis in taken or (run and access.stride(axis) != estimate(size_of(run))):
+            break
+        run.insert(0, axis)
+    return run
+
+
+def _transpose(stage: Stage, order: list[Var], across: list[Access], knobs: Knobs) -> bool:
+    """Stages what is read in another order through a padded shared tile, if that pays."""
+    schedule, writes = stage.schedule, writes_of([stage])
+    leader = max(across, key=lambda read: read.itemsize)
+    columns = _run(leader, order, order[-1:])
+    rows = _run(max(writes, key=lambda write: write.bytes), order, columns)
+    across = [read for read in across if read.stride(columns[-1]) == 1]
+    lengths = [estimate(size_of(axes)) for axes in (rows, columns)]
+    if not rows or min(lengths) < _MIN_SIDE:
+        return False
+    staged = _computed_from(stage, [read.node for read in across])
+    area = min(_TILE, power_of_two((40 << 10) / sum(node.dtype.size for node in staged)) // 2)
+    if area < knobs.threads:
+        return False
+    side = power_of_two(area**0.5)
+    height = min(power_of_two(lengths[0]), max(side, area // power_of_two(lengths[1])))
+    width = min(power_of_two(lengths[1]), area // height)
+    tiles = schedule.cache_reads([stage], staged, "shared", stage.domain)
+    loads = schedule.cache_reads(tiles, [read.node for read in across], domain=stage.domain)
+    along = [r for r in reads_of([stage]) if len(r.axes) == len(order)]
+    early = schedule.cache_reads([stage], [r.node for r in along], domain=stage.domain)
+    vector_in = min(leader.width(columns, widest_vector(across)), width)
+    vector_out = min(
+        max(write.width(rows, widest_vector([*writes, *along])) for write in writes), height
+    )
+    for each in (*loads, *tiles, *early, stage):
+        loops, is_in = Loops(each), each in loads or each in tiles
+        down, row = loops.split(loops.merge(rows), height, always=True)
+        right, column = loops.split(loops.merge(columns), width, always=True)
+        block = loops.merge(
+            [*(a for a in order if a not in rows and a not in columns), down, right]
+        )
+        if each in tiles:
+            assert row is not None and column is not None
+            padding = max(_BANK // each.dtypes[0].size, 1)
+            each.set_layout([loops.position(row), loops.position(column)], padding)
+        slow, fast = (row, column) if is_in else (column, row)
+        fast, lane = loops.split(fast, vector_in if is_in else vector_out)
+        turn, thread = loops.split(loops.merge([slow, fast]), knobs.threads)
+        loops.arrange((block, "BIDx"), (turn, "unroll"), (thread, "TIDx"), (lane, "vectorize"))
+    return True
+
+
+def _computed_from(stage: Stage, reads: Sequence[Value]) -> list[Value]:
+    """The last values that depend on `reads` and on no other read, if they are the fewer bytes."""
+    only: dict[Value, bool] = {}  # A value that is not here depends on no read at all.
+    nodes = values.postorder(stage.writes)
+    for node in nodes:
+        if node.op in ("read", "write", "bind"):
+            only[node] = node in reads
+        elif sources := [only[arg] for arg in node.args if arg in only]:
+            only[node] = all(sources)
+    last = [a for node in nodes if only.get(node) is False for a in node.args if only.get(a)]
+    last = [
+        node.args[0] if node.op == "cast" and node.args[0].dtype.size < node.dtype.size else node
+        for node in last
+    ]
+    return min(
+        list(dict.fromkeys(last)), list(reads), key=lambda chosen: sum(v.dtype.size for v in chosen)
+    )

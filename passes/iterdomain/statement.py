@@ -1,0 +1,186 @@
+"""Emits one stage: the loops that are its own, its guards, and its scalar body."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+from xdsl.ir import SSAValue
+
+from fuser.dialects.index import (
+    TRUE,
+    ZERO,
+    Expr,
+    Var,
+    all_of,
+    bounded,
+    conjuncts,
+    stride_of,
+    substitute,
+)
+from fuser.dialects.iterdomain.stages import Loop
+from fuser.dialects.kernel.control import Launch, extent_of
+from fuser.dialects.kernel.memory import AtomicOp, LoadOp, StoreOp
+from fuser.dialects.reducers import partition
+from fuser.dialects.scalar import BindOp
+from fuser.passes.iterdomain import guards, values
+from fuser.passes.iterdomain.functions import scalar_op
+from fuser.passes.iterdomain.launch import dimensions
+from fuser.passes.iterdomain.stage import Stage
+from fuser.passes.iterdomain.storage import Storage
+from fuser.passes.iterdomain.values import Value
+from fuser.passes.kernel.emitter import Emitter
+
+
+def _offset(access: Value) -> Expr:
+    assert access.stage.array is not None
+    return access.stage.array.offset(access.index)
+
+
+class Statement:
+    """Indices are worked out in terms of the stage's axes; launch variables replace them last."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        emit: Emitter,
+        launch: Launch,
+        buffers: Mapping[Stage, Sequence[SSAValue]],
+        storage: Mapping[Stage, Storage],
+    ) -> None:
+        self.stage, self.emit, self.buffers, self.storage = stage, emit, buffers, storage
+        self.axes = stage.axis_values()
+        variables = dimensions(launch)
+        self.names: dict[Var, Expr] = {a: variables[kind] for kind, a in stage.bindings.items()}
+        tests = {a: self._named(guards.in_range(stage, a, launch)) for a in stage.guards}
+        self.has_source = all_of(test for a, test in tests.items() if guards.fills(stage, a))
+        self.in_range = all_of(test for a, test in tests.items() if not guards.fills(stage, a))
+        self.results: dict[Value, SSAValue] = {}
+
+    def emit_loops(self, loops: Sequence[Loop], valid: Expr, owns: Expr) -> None:
+        """Runs the stage where its operands are `valid`, and writes where this thread `owns`."""
+        stage = self.stage
+        private = bool(stage.values) and (stage.memory == "local" or bool(stage.writes))
+        tests = list(conjuncts(all_of([self.in_range, valid, TRUE if private else owns])))
+        if tile := self._tile(loops):
+            inner = [test for test in tests if any(loop.axis in test.vars for loop in tile)]
+            outer = [loop for loop in loops if loop not in tile]
+            with self._nest(outer, [test for test in tests if test not in inner]):
+                self._accumulate_tile(tile, inner)
+            return
+        with self._nest(loops, tests):
+            if stage.reducers:
+                self._accumulate()
+            elif stage.values:
+                pairs = zip(self._compute(stage.values), self.buffers[stage], strict=True)
+                for value, buffer in pairs:
+                    self._store(value, buffer, self._own_index(), stage.via)
+            self._compute([arg for write in stage.writes for arg in write.args])
+            for write in stage.writes:
+                self._write(write, owns if private else TRUE)
+
+    @contextlib.contextmanager
+    def _nest(self, loops: Sequence[Loop], tests: Sequence[Expr]) -> Iterator[None]:
+        """Opens `loops`, with each test just inside the last one that it depends on."""
+        with contextlib.ExitStack() as stack:
+            for at in range(len(loops) + 1):
+                inner = [loop.axis for loop in loops[at:]]
+                ready = [test for test in tests if test.vars.isdisjoint(inner)]
+                tests = [test for test in tests if test not in ready]
+                stack.enter_context(self.emit.when(all_of(ready)))
+                if inner:
+                    stack.enter_context(self.emit.loop(*loops[at]))
+            yield
+
+    def _named(self, e: Expr) -> Expr:
+        return substitute(e, self.names)
+
+    def _lowered(self, e: Expr) -> Expr:
+        return self._named(substitute(e, self.axes))
+
+    def _own_index(self) -> Expr:
+        return self._named(self.storage[self.stage].index(self.axes))
+
+    def _compute(self, roots: Sequence[Value]) -> list[SSAValue]:
+        results = self.results
+        for node in values.postorder(roots):
+            if node in results:
+                continue
+            args = [results[arg] for arg in node.args]
+            if node.op == "read":
+                results[node] = self._read(node)
+            elif node.op == "bind":
+                old = node.detail
+                self.names[old] = new = bounded(self.emit.fresh_name(old.name), old.lo, old.hi)
+                self.emit.add(BindOp(args[0], new))
+                results[node] = args[0]
+            else:
+                op = scalar_op(node, args)
+                op.map_exprs(self._lowered)
+                results[node] = self.emit.add(op).result
+        return [results[root] for root in roots]
+
+    def _read(self, read: Value) -> SSAValue:
+        source, mask = read.stage, self._lowered(read.mask)
+        buffer = self.buffers[source][read.detail]
+        if self.has_source is not TRUE:  # The reads that give a gather its index are masked too.
+            mask = all_of([mask, self.has_source])
+        if source.array is None:
+            index = self._named(self.storage[source].locate(self.stage, read))
+            return self.emit.add(LoadOp(buffer, index, mask)).result
+        return self.emit.add(LoadOp(buffer, self._lowered(_offset(read)), mask)).result
+
+    def _store(self, value: SSAValue, buffer: SSAValue, index: Expr, via: str) -> None:
+        """For TMA, it also says where the element lies in the argument, axis by axis."""
+        stage, store = self.stage, self.emit.add(StoreOp(value, buffer, index, via))
+        far = [access for access in (*stage.writes, *stage.reads) if access.stage.array]
+        if via == "tma" and far:
+            strides = (stride_of(_offset(far[0]), axis) for axis in stage.domain)
+            store.strides = tuple(ZERO if s is None else s for s in strides)
+            store.coordinates = tuple(map(self._lowered, stage.domain))
+            store.shape = tuple(map(extent_of, stage.domain))
+
+    def _write(self, write: Value, owns: Expr) -> None:
+        value, buffer = self.results[write.args[0]], self.buffers[write.stage][0]
+        index = self._lowered(_offset(write))
+        with self.emit.when(all_of([owns, self._lowered(write.mask)])):
+            if write.detail:
+                self.emit.add(AtomicOp(write.detail, value, buffer, index))
+            else:
+                self._store(value, buffer, index, "tma" if self.stage.via == "tma" else "")
+
+    def _accumulate(self) -> None:
+        stage, emit, index = self.stage, self.emit, self._own_index()
+        buffers = self.buffers[stage]
+        for reducer, places in partition(stage.reducers, range(len(buffers))):
+            terms, own = [stage.values[at] for at in places], [buffers[at] for at in places]
+            term = terms[0]
+            if reducer.name == "sum" and term.detail == "mul" and term.dtype.kind == "f":
+                new = [emit.apply("fma", *self._compute(term.args), *emit.load(own, index))]
+            else:
+                state = self._compute(terms)
+                new = emit.merge_pair([reducer.name], emit.load(own, index), state)
+            emit.store(new, own, index)
+
+    def _tile(self, loops: Sequence[Loop]) -> list[Loop]:
+        """The innermost unrolled reduced loops, if the reducer is cheaper on many values at once."""
+        stage = self.stage
+        if stage.writes or len(stage.values) == len(stage.reducers) or not stage.reducers:
+            return []
+        rolled = [at for at, loop in enumerate(loops) if loop.kind not in ("unroll", "vectorize")]
+        inner, kept = loops[rolled[-1] + 1 :] if rolled else loops, stage.kept_axes
+        return [loop for loop in inner if loop.axis not in kept]
+
+    def _accumulate_tile(self, tile: Sequence[Loop], tests: Sequence[Expr]) -> None:
+        stage, emit, index = self.stage, self.emit, self._own_index()
+        buffers = self.buffers[stage]
+        for reducer, places in partition(stage.reducers, range(len(buffers))):
+            terms, own = [stage.values[at] for at in places], [buffers[at] for at in places]
+
+            @contextlib.contextmanager
+            def elements(terms: list[Value] = terms) -> Iterator[Sequence[SSAValue]]:
+                self.results = {}
+                with self._nest(tile, tests):
+                    yield self._compute(terms)
+
+            emit.store(emit.merge_many([reducer.name], emit.load(own, index), elements), own, index)

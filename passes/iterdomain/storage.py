@@ -1,0 +1,97 @@
+"""Where a stage's values lie, and the one proof that makes a read of them legal.
+
+A buffer is indexed by the stage's kept loops, less those that it shares with its consumers, less
+block axes, and less thread axes if it is local. A read runs its logical index forward through the
+producer's transforms. Each coordinate left out of the buffer must then be the reader's own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from fuser.dialects.index import ONE, Expr, Var, const, flatten, product, substitute
+from fuser.dialects.iterdomain.stages import PARALLEL_KINDS, THREAD_KINDS, Loop
+from fuser.dialects.kernel.control import extent_of
+from fuser.passes.iterdomain import axes
+from fuser.passes.iterdomain.stage import Stage
+from fuser.passes.iterdomain.values import Value
+
+MAX_LOCAL_BYTES = 1 << 16
+
+
+def coordinates(reader: Stage, read: Value) -> dict[Var, Expr]:
+    """The value of each of the producer's kept axes at `read`, in terms of the reader's loops."""
+    producer, theirs = read.stage, reader.axis_values()
+    at = (substitute(e, theirs) for e in read.index)
+    start = dict(zip(producer.keeps, at, strict=True))
+    steps = producer.schedule.axes.between(producer.keeps, [a for a, _ in producer.kept_loops])
+    return axes.forward(steps, start, reader.transforms, theirs)
+
+
+class Storage:
+    """The buffer of a stage that shares the loops `shared` with its consumers."""
+
+    def __init__(self, stage: Stage, shared: Sequence[Var]) -> None:
+        self.stage = stage
+        self.fixed: list[Loop] = []
+        self.free: list[Var] = []
+        for loop in stage.kept_loops:
+            in_buffer = stage.memory == "shared" and loop.kind in THREAD_KINDS
+            if loop.extent is ONE:
+                continue
+            if loop.axis in shared or (loop.kind in PARALLEL_KINDS and not in_buffer):
+                self.fixed.append(loop)
+            else:
+                self.free.append(loop.axis)
+        self.axes = list(stage.layout or self.free)
+        self.shape: list[Expr] = [const(extent_of(axis).hi) for axis in self.axes]
+        if self.shape:
+            self.shape[-1] += stage.padding
+
+    @property
+    def size(self) -> int:
+        return product(self.shape).hi
+
+    def index(self, values: Mapping[Var, Expr]) -> Expr:
+        return flatten([values[axis] for axis in self.axes], self.shape)
+
+    def check(self) -> None:
+        """Raises ScheduleError if the layout is not one of this stage, or the buffer too large."""
+        stage = self.stage
+        covered = axes.descendants(stage.transforms, self.axes)
+        for axis in self.axes:
+            if axis not in stage.kept_axes:
+                raise stage.error("is in the layout, but is not one of the stage's kept axes", axis)
+        for axis in self.free:
+            if axis not in covered:
+                remedy = "add it to set_layout, inline deeper, or bind it to blocks"
+                raise stage.error(
+                    f"varies within the buffer but is not in its layout; {remedy}", axis
+                )
+        local = stage.memory == "local"
+        limit = MAX_LOCAL_BYTES if local else stage.schedule.target.shared
+        needed = self.size * stage.buffers * sum(dtype.size for dtype in stage.dtypes)
+        if needed > limit:
+            where = "local memory in each thread" if local else "shared memory"
+            longest = max(self.axes, key=lambda axis: extent_of(axis).hi, default=None)
+            remedy = "split this axis, and bind the outer part to blocks or inline inside it"
+            raise stage.error(
+                f"needs {needed} bytes of {where}, and {limit} fit; {remedy}", longest
+            )
+
+    def locate(self, reader: Stage, read: Value) -> Expr:
+        """The index of `read` in the buffer. Raises ScheduleError if it may lie in another's."""
+        found = coordinates(reader, read)
+        for axis, kind in self.fixed:
+            own = reader.bindings.get(kind) if kind in PARALLEL_KINDS else axis
+            if found[axis] is not own:
+                raise self.stage.error(self._explain(reader, axis, kind, found[axis]), axis)
+        return self.index(found)
+
+    def _explain(self, reader: Stage, axis: Var, kind: str, needed: Expr) -> str:
+        wants = f'stage "{reader.label}" reads it at {axis} = {needed}'
+        if kind in THREAD_KINDS:
+            remedy = f'bind the same axis of the reader to {kind}, or use set_memory("shared")'
+            return f"is on {kind} and in registers, but {wants}, in another thread; {remedy}"
+        remedy = f'bind the same axis of the reader to {kind}, or use set_memory("global")'
+        return f"is on {kind}, but {wants}, in another block; {remedy}"

@@ -1,0 +1,142 @@
+"""The scalar body of a stage, as an immutable graph in which equal values are one node.
+
+Schedules move and copy parts of bodies freely, which is simpler on this form than on ops.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from fuser.dialects.dtypes import BOOL, I64, DType, Number
+from fuser.dialects.index import TRUE, Expr, Var, substitute
+from fuser.dialects.scalar_ops import result_dtype
+
+if TYPE_CHECKING:
+    from fuser.passes.iterdomain.stage import Stage
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A scalar. By `op` it is a
+
+    constant   `detail`
+    apply      the scalar op `detail` on `args`
+    cast       of `args[0]`
+    index      `index[0]`
+    test       whether `mask` holds
+    bind       no value: it lets expressions use `args[0]` as the variable `detail`
+    read       value number `detail` of `source` at `index`, where `mask` holds
+    write      no value: it stores `args[0]` likewise in the argument `source`, combining by `detail`
+
+    The binds that a node's expressions use are its last `args`.
+    """
+
+    op: str
+    dtype: DType
+    args: tuple[Value, ...] = ()
+    detail: Any = None
+    index: tuple[Expr, ...] = ()
+    mask: Expr = TRUE
+    source: Stage | None = None
+
+    @property
+    def stage(self) -> Stage:
+        assert self.source is not None
+        return self.source
+
+    @property
+    def binds(self) -> tuple[Value, ...]:
+        return tuple(arg for arg in self.args if arg.op == "bind")
+
+    def with_(self, **changes: Any) -> Value:
+        return intern(replace(self, **changes))
+
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Value] = weakref.WeakValueDictionary()
+
+
+def intern(v: Value) -> Value:
+    detail = repr(v.detail) if v.op == "constant" else v.detail
+    # By id: the table must not keep a stage alive, and a live node keeps its parts alive.
+    key = (v.op, v.dtype, tuple(map(id, v.args)), detail, v.index, v.mask, id(v.source))
+    return _interned.setdefault(key, v)
+
+
+def constant(value: Number, dtype: DType) -> Value:
+    return intern(Value("constant", dtype, detail=dtype.round(value)))
+
+
+def apply(op: str, *args: Value) -> Value:
+    return intern(Value("apply", result_dtype(op, [arg.dtype for arg in args]), args, op))
+
+
+def cast(value: Value, dtype: DType) -> Value:
+    return value if value.dtype is dtype else intern(Value("cast", dtype, (value,)))
+
+
+def index(e: Expr, binds: Sequence[Value] = ()) -> Value:
+    return intern(Value("index", I64, tuple(binds), index=(e,)))
+
+
+def test(condition: Expr, binds: Sequence[Value] = ()) -> Value:
+    return intern(Value("test", BOOL, tuple(binds), mask=condition))
+
+
+def bind(value: Value, variable: Var) -> Value:
+    return intern(Value("bind", value.dtype, (value,), variable))
+
+
+def read(
+    source: Stage, part: int, at: Sequence[Expr], mask: Expr = TRUE, binds: Sequence[Value] = ()
+) -> Value:
+    return intern(Value("read", source.dtypes[part], tuple(binds), part, tuple(at), mask, source))
+
+
+def write(
+    value: Value,
+    target: Stage,
+    at: Sequence[Expr],
+    mask: Expr = TRUE,
+    binds: Sequence[Value] = (),
+    combine: str = "",
+) -> Value:
+    return intern(Value("write", value.dtype, (value, *binds), combine, tuple(at), mask, target))
+
+
+def postorder(roots: Iterable[Value]) -> list[Value]:
+    """All nodes under `roots`, each once, after those that it uses."""
+    done: dict[Value, None] = {}
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        node, expanded = pending.pop()
+        if expanded:
+            done[node] = None
+        elif node not in done:
+            pending.append((node, True))
+            pending.extend((arg, False) for arg in reversed(node.args))
+    return list(done)
+
+
+def rewrite(
+    roots: Sequence[Value], change: Callable[[Value], Value], given: Mapping[Value, Value] = {}
+) -> list[Value]:
+    """Applies `change` to every node, bottom up; those in `given` are replaced as it says."""
+    new = dict(given)
+    for node in postorder(roots):
+        if node not in new:
+            args = tuple(new[arg] for arg in node.args)
+            new[node] = change(node if args == node.args else node.with_(args=args))
+    return [new[root] for root in roots]
+
+
+def substituted(node: Value, values: Mapping[Var, Expr]) -> Value:
+    """`node` with index variables replaced in its own expressions."""
+    at, mask = tuple(substitute(e, values) for e in node.index), substitute(node.mask, values)
+    return node if (at, mask) == (node.index, node.mask) else node.with_(index=at, mask=mask)
+
+
+def variables(roots: Iterable[Value]) -> set[Var]:
+    return {v for node in postorder(roots) for e in (*node.index, node.mask) for v in e.vars}

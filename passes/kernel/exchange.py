@@ -1,0 +1,63 @@
+"""What the passes that expand a `kernel.combine` have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Self
+
+from xdsl.ir import Block, SSAValue
+
+from fuser.dialects.dtypes import I32
+from fuser.dialects.index import Expr, Var, all_of, equal, product
+from fuser.dialects.kernel.control import ForOp, extent_of, position
+from fuser.dialects.kernel.sync import CombineOp
+from fuser.dialects.types import array_of, dtype_of
+from fuser.passes.kernel.emitter import Emitter
+
+
+def count(variables: Sequence[Var]) -> Expr:
+    return product(map(extent_of, variables))
+
+
+class Exchange:
+    """Ops emitted inside `with Exchange(op, emit)` take the place of `op`.
+
+    Threads that differ in `distinct` hold different states, and one of each kind `leads`. Across
+    the grid, `spanned` are the variables that are merged, and each value of `tiles` is merged apart.
+    """
+
+    def __init__(self, op: CombineOp, emit: Emitter) -> None:
+        self.op, self.emit, self.launch = op, emit, emit.function.launch
+        self.buffers, self.size = op.buffers, array_of(op.buffers[0]).size
+        self.distinct = [tid for tid in reversed(self.launch.tids) if tid not in op.same]
+        self.leads = all_of(equal(tid, 0) for tid in op.same)
+        self.spanned = [bid for bid in reversed(self.launch.bids) if bid in op.over]
+        self.tiles = [bid for bid in reversed(self.launch.bids) if bid not in op.over]
+        self.tiles.append(self.launch.rank)
+        outer = op.parent_op()
+        while outer is not None:
+            self.tiles += [outer.var] if isinstance(outer, ForOp) else []
+            outer = outer.parent_op()
+
+    def __enter__(self) -> Self:
+        self.emit.block, self.emit.location = Block(), self.op.location
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.emit.move_before(self.op)
+        self.op.detach()
+        self.op.erase()
+
+    def scratch(self, name: str, size: Expr, memory: str) -> list[SSAValue]:
+        """A buffer for each part of the state."""
+        return [self.emit.alloc(name, size, dtype_of(b), memory).result for b in self.buffers]
+
+    def counters(self, name: str) -> SSAValue:
+        """A global i32 for each tile, which starts at 0."""
+        alloc = self.emit.alloc(name, count(self.tiles), I32, "global")
+        alloc.zeroed = True
+        return alloc.result
+
+    def slot(self, n: Expr) -> Expr:
+        """Where this thread's element `n` lies among those of its block."""
+        return n * count(self.distinct) + position(self.distinct)

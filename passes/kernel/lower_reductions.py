@@ -1,0 +1,192 @@
+"""After `lower-reductions`, no `kernel.combine` is left.
+
+Threads merge by shuffles within a warp and through shared memory across warps; the blocks of a
+cluster read each other's shared memory; the blocks of a grid leave partial results in a workspace,
+which the last to arrive merges in index order. All who get a result get the same bits.
+
+    kernel.combine [sum] (%s) over [tid.x]      %v = kernel.load %s[0]
+                                                %w = kernel.shuffle %v xor 16  ...
+                                                kernel.if tid.x mod 32 == 0 { kernel.store ... }
+                                                ... kernel.load %partials[...] ...
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from fuser.dialects.dtypes import I32
+from fuser.dialects.index import ONE, ZERO, Expr, all_of, ceildiv, const, equal, flatten, less
+from fuser.dialects.kernel.control import FuncOp, position
+from fuser.dialects.kernel.memory import AtomicOp
+from fuser.dialects.kernel.sync import BarrierOp, CombineOp, ShuffleOp, SpinOp
+from fuser.dialects.op import walk
+from fuser.dialects.reducers import State
+from fuser.dialects.scalar import BindOp, IndexOp
+from fuser.dialects.target import WARP
+from fuser.passes.kernel.emitter import Emitter
+from fuser.passes.kernel.exchange import Exchange, count
+
+_FEW = 4
+"""So many partial results are quicker to merge in turn than by a tree."""
+
+
+@dataclass(frozen=True)
+class LowerReductions(ModulePass):
+    name = "lower-reductions"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in walk(op, FuncOp):
+            if combines := walk(function, CombineOp):
+                lower_combines(Emitter(function, function.body), combines)
+
+
+def lower_combines(emit: Emitter, combines: Sequence[CombineOp]) -> None:
+    expand = {"tid": _across_threads, "rank": _across_cluster, "bid": _across_grid}
+    for combine in reversed(combines):  # So that each sees the cluster barriers that follow it.
+        combine.check(not combine.serial, "is serial; run serialize-grid-reductions first")
+        with Exchange(combine, emit) as exchange:
+            expand[combine.over[0].name.partition(".")[0]](exchange)
+
+
+def _merge_lanes(x: Exchange, state: State, masks: Sequence[int]) -> list[SSAValue]:
+    def fold(op: str, f: Callable[[State], SSAValue]) -> SSAValue:
+        value = f(state)
+        for mask in reversed(masks):
+            value = x.emit.apply(op, value, x.emit.add(ShuffleOp(value, mask)).result)
+        return value
+
+    return x.emit.merge(x.op.reducers, len(state), fold) if masks else list(state)
+
+
+def _merge_in_turn(x: Exchange, total: Expr, load: Callable[[Expr], State]) -> list[SSAValue]:
+    """Merges `load(0)` to `load(total - 1)`."""
+
+    @contextlib.contextmanager
+    def others() -> Iterator[State]:
+        with x.emit.each("w", total - 1, "" if total.hi <= WARP else "serial") as w:
+            yield load(w + 1)
+
+    first = load(ZERO)
+    return list(first) if total is ONE else x.emit.merge_many(x.op.reducers, first, others)
+
+
+def _across_threads(x: Exchange) -> None:
+    emit, launch = x.emit, x.launch
+    masks: list[int] = []
+    lanes, warps, stride = [], [], 1  # Each is an index and its extent, for each dimension.
+    for tid, size in zip(launch.tids, launch.block, strict=True):
+        if tid in x.op.over:
+            in_warp = launch.threads % WARP == 0 and WARP % stride == 0
+            width = math.gcd(size, WARP // stride) if in_warp else 1
+            masks += [stride << bit for bit in range(width.bit_length() - 1)]
+            lanes.insert(0, (tid % width, const(width)))
+            warps.insert(0, (tid // width, const(size // width)))
+        stride *= size
+    lane, warp = (flatten(*zip(*parts, strict=True)) for parts in (lanes, warps))
+    width, total = 1 << len(masks), math.prod(extent.hi for _, extent in warps)
+    groups = [tid for tid in reversed(launch.tids) if tid not in x.op.over]
+    partials = x.scratch("partials", x.size * total * count(groups), "shared") if total > 1 else []
+
+    def slot(n: Expr, w: Expr) -> Expr:
+        return (n * total + w) * count(groups) + position(groups)
+
+    with emit.each("n", x.size) as n:
+        state = _merge_lanes(x, emit.load(x.buffers, n), masks)
+        if partials:
+            with emit.when(equal(lane, 0)):
+                emit.store(state, partials, slot(n, warp))
+        else:
+            emit.store(state, x.buffers, n)
+    if not partials:
+        return
+    if _FEW < total <= width and total.bit_count() == 1 and x.size.hi <= _FEW:
+        with emit.each("n", x.size) as n:
+            state = emit.load(partials, slot(n, lane % total))
+            emit.store(_merge_lanes(x, state, masks[: total.bit_length() - 1]), x.buffers, n)
+    elif total > _FEW and x.size.hi > 1:
+        # Each thread merges a share of the elements, and then all fetch the results.
+        results = x.scratch("results", x.size * count(groups), "shared")
+        with emit.each("n", ceildiv(x.size, total * width)) as turn:
+            n = (turn * total + warp) * width + lane
+            with emit.when(less(n, x.size)):
+                state = _merge_in_turn(x, const(total), lambda w: emit.load(partials, slot(n, w)))
+                emit.store(state, results, n * count(groups) + position(groups))
+        with emit.each("n", x.size) as n:
+            emit.store(emit.load(results, n * count(groups) + position(groups)), x.buffers, n)
+    else:
+        with emit.each("n", x.size) as n:
+            state = _merge_in_turn(x, const(total), lambda w: emit.load(partials, slot(n, w)))
+            emit.store(state, x.buffers, n)
+
+
+def _across_cluster(x: Exchange) -> None:
+    emit, blocks = x.emit, const(x.launch.cluster)
+    posted = x.scratch("posted", x.size * count(x.distinct), "shared")
+    with emit.when(x.leads), emit.each("n", x.size) as n:
+        emit.store(emit.load(x.buffers, n), posted, x.slot(n))
+    emit.add(BarrierOp("cluster"))
+    if x.size.hi > 1 and x.op.same:
+        # Reads of another block are slow, so the threads that hold equal states share them out.
+        results, helpers = (
+            x.scratch("results", x.size * count(x.distinct), "shared"),
+            count(x.op.same),
+        )
+        with emit.each("n", ceildiv(x.size, helpers)) as turn:
+            n = turn * helpers + position(x.op.same[::-1])
+            with emit.when(less(n, x.size)):
+                state = _merge_in_turn(x, blocks, lambda w: emit.load(posted, x.slot(n), peer=w))
+                emit.store(state, results, x.slot(n))
+        with emit.each("n", x.size) as n:
+            emit.store(emit.load(results, x.slot(n)), x.buffers, n)
+    else:
+        with emit.each("n", x.size) as n:
+            state = _merge_in_turn(x, blocks, lambda w: emit.load(posted, x.slot(n), peer=w))
+            emit.store(state, x.buffers, n)
+    # No block may exit, or post again, while another still reads; until then it works on.
+    emit.add(BarrierOp("cluster", "arrive"))
+    block, later = x.op.parent, x.op.next_op
+    assert block is not None
+    while later and not any(barrier.scope == "cluster" for barrier in walk(later, BarrierOp)):
+        later = later.next_op
+    if later:
+        block.insert_op_before(BarrierOp("cluster", "wait"), later)
+    else:
+        block.add_op(BarrierOp("cluster", "wait"))
+
+
+def _across_grid(x: Exchange) -> None:
+    emit, owner = x.emit, x.op.owner
+    slices, per_block = count(x.spanned), x.size * count(x.distinct)
+    workspace = x.scratch("workspace", count(x.tiles) * slices * per_block, "global")
+    counters = x.counters("arrived")
+
+    def slot(n: Expr, w: Expr) -> Expr:
+        return (position(x.tiles) * slices + w) * per_block + x.slot(n)
+
+    with emit.when(x.leads), emit.each("n", x.size) as n:
+        emit.store(emit.load(x.buffers, n), workspace, slot(n, position(x.spanned)))
+    emit.add(BarrierOp())
+    verdict = [emit.alloc("is_last", 1, I32, "shared").result] if owner is not None else []
+    with emit.when(equal(x.launch.thread, 0)):
+        one = emit.constant(1, I32)
+        before = emit.add(AtomicOp("add", one, counters, position(x.tiles), ordered=True)).result
+        if verdict:
+            last = emit.cast(emit.add(IndexOp(slices - 1)).result, I32)
+            emit.store([emit.cast(emit.apply("eq", before, last), I32)], verdict, ZERO)
+        else:
+            emit.add(SpinOp(counters, position(x.tiles), slices))
+            emit.function.cooperative = True
+    emit.add(BarrierOp())
+    if owner is not None:
+        emit.add(BindOp(emit.load(verdict, ZERO)[0], owner))
+    with emit.when(all_of([] if owner is None else [less(0, owner)])), emit.each("n", x.size) as n:
+        state = _merge_in_turn(x, slices, lambda w: emit.load(workspace, slot(n, w)))
+        emit.store(state, x.buffers, n)
