@@ -1,0 +1,104 @@
+"""Element types, and their promotion: PyTorch's, but arithmetic widens half types to Float."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fuser.dialects import dtypes
+from fuser.dialects.dtypes import BY_NUMPY, F32, I64, DType
+from fuser.nvfuser.errors import DefinitionError
+from fuser.pipelines.libraries.torch import FROM_TORCH
+from fuser.tracing.promotion import as_value
+from fuser.tracing.session import where
+from fuser.tracing.size import Size
+from fuser.tracing.tracer import Tracer
+
+_KINDS = {"b": 0, "i": 1, "u": 1, "f": 2}
+
+
+class DataType(enum.Enum):
+    """Those whose value is a string exist only to be refused by name. Null means "not given"."""
+
+    Double = dtypes.F64
+    Float = dtypes.F32
+    Half = dtypes.F16
+    BFloat16 = dtypes.BF16
+    Float8_e4m3fn = dtypes.F8E4M3
+    Float8_e5m2 = dtypes.F8E5M2
+    Int = dtypes.I64
+    Index = dtypes.I64
+    Int32 = dtypes.I32
+    UInt64 = dtypes.U64
+    Bool = dtypes.BOOL
+    Null = None
+    ComplexFloat = "complex64"
+    ComplexDouble = "complex128"
+    Float8_e8m0fnu = "float8_e8m0fnu"
+    Float4_e2m1fn = "float4_e2m1fn"
+    Float4_e2m1fn_x2 = "float4_e2m1fn_x2"
+
+    def __repr__(self) -> str:
+        return f"DataType.{self.name}"
+
+
+def element(dtype: Any) -> DType:
+    if not isinstance(dtype, DataType):
+        raise DefinitionError(f"expected a DataType, not {dtype!r}", where())
+    if not isinstance(dtype.value, DType):
+        raise DefinitionError(f"{dtype!r} is not supported", where())
+    return dtype.value
+
+
+def torch_dtype_to_nvfuser_dtype(dtype: Any) -> DataType:
+    """Also takes the Python types bool, int and float."""
+    found = BY_NUMPY[np.dtype(dtype)] if dtype in (bool, int, float) else FROM_TORCH.get(dtype)
+    if found is None or found not in {member.value for member in DataType}:
+        raise DefinitionError(f"{dtype} is not supported", where())
+    return DataType(found)
+
+
+def dtype_of(x: Any) -> DType:
+    """Of an operand in a trace: a tracer, a size, or a number of Python's or NumPy's."""
+    if isinstance(x, Tracer):
+        return x.place.dtype
+    if isinstance(x, Size):
+        return I64
+    if np.dtype(type(x)) not in BY_NUMPY:
+        raise TypeError(f"an operand is a tensor, a scalar or a real number, not {x!r}")
+    return BY_NUMPY[np.dtype(type(x))]
+
+
+def is_scalar(x: Any) -> bool:
+    return not isinstance(x, Tracer) or x.weak
+
+
+def cast(x: Any, dtype: DType) -> Any:
+    return Tracer(as_value(x, dtype))
+
+
+def widened(dtype: DType) -> DType:
+    return F32 if dtype.is_narrow_float else dtype
+
+
+def _join(a: DType, b: DType) -> DType:
+    if a is not b and a.is_narrow_float and b.is_narrow_float:
+        return F32
+    return max(a, b, key=lambda dtype: (_KINDS[dtype.kind], dtype.size))
+
+
+def promote(operands: Sequence[Any]) -> DType:
+    """Tensors with axes decide. Those of rank 0, and then scalars, can only raise the kind."""
+    tiers: list[list[DType]] = [[], [], []]
+    for x in operands:
+        tiers[2 if is_scalar(x) else 0 if x.ndim else 1].append(dtype_of(x))
+    result, *weaker = (functools.reduce(_join, tier) for tier in tiers if tier)
+    for position, dtype in enumerate(weaker, 1):
+        if _KINDS[dtype.kind] > _KINDS[result.kind]:
+            from_scalars = bool(tiers[2]) and position == len(weaker)
+            result = (F32 if dtype.kind == "f" else I64) if from_scalars else dtype
+    return result

@@ -1,0 +1,15 @@
+"""Scripts for nvFuser catch RuntimeError, so each error here is one too."""
+
+from fuser.dialects.errors import ArgumentError, TraceError
+
+
+class DefinitionError(TraceError, RuntimeError):
+    """A definition is invalid, or is so at the sizes of these inputs."""
+
+
+class MissingOpError(DefinitionError, AttributeError):
+    """`fd.ops` has no such op."""
+
+
+class InputError(ArgumentError, RuntimeError):
+    """Inputs do not fit their definitions, or outputs their references."""
