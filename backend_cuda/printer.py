@@ -82,9 +82,10 @@ def print_kernel(func: FuncOp) -> Source:
     shared = max((_end(op) for op in allocs if op.array.memory == "shared"), default=0)
     name = f"fused_{plain(func.sym_name)}"
     cluster = f" __cluster_dims__({launch.cluster}, 1, 1)" if launch.cluster > 1 else ""
+    resident = f", {func.resident}" if func.resident else ""
     lines = [
         f"// {launch}",
-        f'extern "C" __global__ void __launch_bounds__({launch.threads}, {func.resident}){cluster}',
+        f'extern "C" __global__ void __launch_bounds__({launch.threads}{resident}){cluster}',
         f"{name}(" + ",".join(f"\n    {parameter}" for parameter in parameters) + ") {",
         *(["  extern __shared__ __align__(1024) unsigned char shared[];"] if shared else []),
         *(

@@ -25,7 +25,6 @@ from fuser.dialects.op import set_name, walk
 from fuser.dialects.target import set_target, target_of
 from fuser.dialects.tensor import host
 from fuser.passes.iterdomain.auto_schedule import VARIANTS, AutoSchedule
-from fuser.passes.iterdomain.functions import replace_function
 from fuser.pipelines import disk, timing
 from fuser.pipelines.executable import Executable
 from fuser.pipelines.pipeline import Pipeline
@@ -55,9 +54,11 @@ class Autotune(ModulePass):
                         winners[f] = self._race(ctx, alone[f], bar)
                         record = {"format": FORMAT, "variant": winners[f]}
                         disk.write(keys[f], json.dumps(record).encode())
-        for function, module in alone.items():
-            AutoSchedule(variant=winners.get(function, 0)).apply(ctx, module)
-            replace_function(function, [f.clone() for f in walk(module, FuncOp)])
+        for function in alone:  # So `auto-schedule` passes over each until its turn.
+            function.schedule = "manual"
+        for function in alone:
+            function.schedule = ""
+            AutoSchedule(variant=winners.get(function, 0)).apply(ctx, op)
 
     def _race(self, ctx: Context, module: ModuleOp, bar: tqdm[None]) -> int:
         """Times each variant whose schedule differs from those before it, at the symbols' hints."""

@@ -42,7 +42,7 @@ def test_dynamic_decides_up_front(device, dynamic, compilations):
 
 
 def test_a_branch_on_a_size_is_a_fact(device):
-    fused = fuser.jit(lambda x: x + 1 if len(x) > 8 else x - 1, device=device, dynamic=True)
+    fused = fuser.jit(lambda x: x + 1 if x.size > 8 else x - 1, device=device, dynamic=True)
     for n in (15, 5, 9, 7):
         np.testing.assert_array_equal(fused(np.zeros(n)), np.full(n, 1 if n > 8 else -1))
     assert fused.compilations == 2
