@@ -15,7 +15,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from fuser.dialects.index import FALSE, TRUE, ZERO, Expr, equal
+from fuser.dialects.index import FALSE, TRUE, ZERO, Expr, equal, estimate
 from fuser.dialects.iterdomain.axes import SplitOp
 from fuser.dialects.kernel.control import extent_of
 from fuser.dialects.op import walk
@@ -54,5 +54,7 @@ def _check_vectors(stage: Stage) -> None:
         split = stage.schedule.axes.made_by.get(axis)
         if kind == "vectorize" and isinstance(split, SplitOp) and split.shift is ZERO:
             if evenness(split) is FALSE:
-                raise stage.error(complaint(split).format(split.axis.extent, split.factor), axis)
+                raise stage.error(
+                    complaint(split).format(estimate(extent_of(split.axis)), split.factor), axis
+                )
             split.status = "even" if split.status == "even" else "checked"

@@ -51,7 +51,8 @@ def _guards(stage: Stage, launch: Launch, zeros: Zeros) -> list[Var]:
     zeros[stage] = filled | (harmless if stage.is_copy else set())
     tested = [split for split in uneven if split not in harmless]
     # If i = outer * f + inner is in range, so is outer; unless one test fills and the other skips.
-    implied = {(split.outputs[0], split in filled) for split in tested}
+    # An outer axis of extent 1 is folded out of i, so i says nothing about it.
+    implied = {(split.outputs[0], split in filled) for split in tested if split.outputs[0].hi}
     axes = [split.axis for split in tested if (split.axis, split in filled) not in implied]
     axes += stage.bindings.values()
     return [axis for axis in axes if guards.in_range(stage, axis, launch) is not TRUE]
