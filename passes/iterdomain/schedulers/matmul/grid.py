@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from fuser.dialects.index import Expr, Var, divides
-from fuser.dialects.kernel.control import extent_of
+from fuser.dialects.kernel.control import extent_of, position
+from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedule import Stage
 from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, Run, depth, extent
 from fuser.passes.iterdomain.values import Value
@@ -70,6 +71,7 @@ class Grid:
         self.products, self.epilogue = list(problem.products), list(problem.epilogue)
         self.rank: Var | None = None
         self.part: Var | None = None
+        self._numbers: dict[Run, tuple[Var, int]] = {}
         first_steps = self._cut_depth(self.products[0], tile[2], parts)
         if parts > 1 and finish == "launch":
             self._finish_later(first_steps)
@@ -95,10 +97,24 @@ class Grid:
         """What tells apart the blocks that have the same `outer` loops."""
         return [(self.part, "BIDy"), (self.rank, "cluster")]
 
-    def cache(self, reader: Stage, value: Value, memory: str) -> Loops:
-        """A stage that holds a value of `reader`'s, and that is tiled as `reader` is so far."""
-        (cache,) = self.schedule.cache_reads([reader], [value], memory)
-        self.schedule.transform_like(reader, [cache])
+    def cache(self, readers: list[Stage], value: Value) -> Loops:
+        """A stage in shared memory for a value of `readers`, tiled as the first of them is so far.
+
+        Of a side that the value does not run along, it takes on just the number of the tile.
+        """
+        used, domain, numbers = values.variables([value]), [*self.problem.batch], {}
+        for run, (number, length) in self._numbers.items():
+            if used.isdisjoint(run):
+                domain.append(number)
+                numbers[number] = position(run) // length
+            else:
+                domain += run
+        if not used.isdisjoint(summed := depth(readers[0])):
+            domain += summed
+        (cache,) = self.schedule.cache_reads(readers, [value], "shared", domain)
+        for reader in readers:
+            reader.substitute(numbers)
+        self.schedule.transform_like(readers[0], [cache])
         return Loops(cache)
 
     def _cut_depth(self, stage: Stage, tile: int, parts: int) -> tuple[Var, Var]:
@@ -112,6 +128,7 @@ class Grid:
         outer, inner = loops.split(loops.merge(*run), side * blocks)
         if blocks > 1:
             self.rank, inner = loops.split(inner, side)
+        self._numbers[run] = outer, side * blocks
         return outer, inner
 
     def _finish_later(self, steps: Run) -> None:

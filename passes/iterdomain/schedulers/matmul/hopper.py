@@ -48,7 +48,7 @@ class _Hopper:
 
     def _load(self, product: Stage, operand: Value) -> None:
         problem, grid, plan = self.problem, self.grid, self.plan
-        cache, (step, k) = grid.cache(product, operand, "shared"), grid.steps[product]
+        cache, (step, k) = grid.cache([product], operand), grid.steps[product]
         major = problem.major(operand, product)
         side = grid.m if grid.m in cache.axes else grid.n
         slow, fast = (k, side) if major == problem.side(operand) else (side, k)
@@ -87,12 +87,9 @@ class _Hopper:
     def prefetch(self, read: Value, slots: int) -> None:
         """Has the producer load an operand of the epilogue: a strip at a time, or a row at once."""
         grid = self.grid
-        readers = [stage for stage in grid.epilogue if read in stage.reads]
-        (stage,) = grid.schedule.cache_reads(readers, [read], "shared")
-        grid.schedule.transform_like(grid.products[0], [stage])
-        stage.via = "tma"
-        stage.circular_buffer(slots, warp_specialized=True)
-        cache = Loops(stage)
+        cache = grid.cache([stage for stage in grid.epilogue if read in stage.reads], read)
+        cache.stage.via = "tma"
+        cache.stage.circular_buffer(slots, warp_specialized=True)
         if grid.m not in cache.axes:
             cache.arrange(grid.outer, [*grid.place, (grid.n, "bulk")])
             return

@@ -51,6 +51,9 @@ class Problem:
                 f"epilogue; this function has the stages {[s.label for s in schedule.stages]}"
             )
         self.schedule = schedule
+        schedule.author = "automatic"  # No split is promised to be even.
+        for stage in schedule.stages:
+            stage.finisher = None
         self.products = _fuse_alike(schedule)
         self.epilogue = [stage for stage in schedule.stages if not stage.matmul]
         keeps = self.products[0].keeps

@@ -50,9 +50,10 @@ def apply(problem: Problem, options: MatmulSchedule) -> None:
         steps: list[Bound] = [*grid.outer, (step, "serial")]
         for operand in operands(product):
             if problem.side(operand):
-                shared = grid.cache(product, operand, "shared")
+                shared = grid.cache([product], operand)
                 if k in shared.axes:
-                    held = grid.cache(product, shared.stage.read_all()[0], "local")
+                    held = Loops(shared.stage.cache_after())
+                    grid.schedule.transform_like(product, [held.stage])
                     own, last = spread(held)
                     held.arrange([*steps, (k, "unroll")], [*own, (last, "vectorize")])
                 _load(grid, shared, operand, product, steps)
