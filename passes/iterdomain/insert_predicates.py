@@ -48,7 +48,7 @@ def _guards(stage: Stage, launch: Launch, zeros: Zeros) -> list[Var]:
     uneven = [split for split in splits if split.status not in ("even", "checked")]
     harmless = {split for split in uneven if _is_harmless(stage, split, zeros)}
     filled = {split for split in uneven if guards.fills(stage, split.axis)}
-    zeros[stage] = filled | (harmless if stage.is_copy else set())
+    zeros[stage] = filled | harmless if stage.is_copy else set()
     tested = [split for split in uneven if split not in harmless]
     # If i = outer * f + inner is in range, so is outer; unless one test fills and the other skips.
     # An outer axis of extent 1 is folded out of i, so i says nothing about it.
@@ -67,11 +67,13 @@ def _is_harmless(stage: Stage, split: SplitOp, zeros: Zeros) -> bool:
     nodes = values.postorder(stage.values)
     if not all(node.op in ("read", "cast") or node.detail == "mul" for node in nodes):
         return False
-    axes, is_kept = stage.schedule.axes, split.axis in stage.kept_axes
+    steps = stage.schedule.axes.between((), [split.axis])
+    sources = {*needs(split), *(axis for step in steps for axis in step.inputs)}
+    is_kept = split.axis in stage.kept_axes
     for read in stage.reads:
-        if read.stage not in zeros or read.index != read.stage.keeps or read.mask is not TRUE:
+        if read.stage not in zeros or not guards.reads_own_point(stage, read):
             return False
-        unrelated = axes.roots(needs(split)).isdisjoint(axes.roots(read.stage.keeps))
+        unrelated = sources.isdisjoint(read.stage.keeps)
         if split not in zeros[read.stage] and not (unrelated and is_kept and stage.reducers):
             return False
     return True

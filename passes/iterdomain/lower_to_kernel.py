@@ -21,7 +21,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
-from fuser.dialects.index import ONE, TRUE, Var, all_of, bounded, equal, less
+from fuser.dialects.index import ONE, TRUE, Expr, Var, all_of, bounded, equal, less, substitute
 from fuser.dialects.iterdomain.axes import SplitOp
 from fuser.dialects.iterdomain.stages import BLOCK_KINDS, THREAD_KINDS, FuncOp
 from fuser.dialects.kernel import control
@@ -30,6 +30,7 @@ from fuser.dialects.kernel.sync import CombineOp
 from fuser.dialects.op import set_name, walk
 from fuser.dialects.reducers import partition
 from fuser.dialects.target import MAX_GRID
+from fuser.passes.iterdomain import guards
 from fuser.passes.iterdomain.analyze_non_divisible_splits import complaint, evenness
 from fuser.passes.iterdomain.functions import replace_function, schedules, stage_ops
 from fuser.passes.iterdomain.launch import dimensions, launch_of
@@ -74,7 +75,7 @@ class _Lowering:
         self._require(function)
         for stage in schedule.stages:
             self._allocate(stage)
-        self._emit_nests(self.nesting.nests, 0)
+        self._emit_nests(self.nesting.nests, 0, ())
 
     def _require(self, function: FuncOp) -> None:
         for split in walk(function, SplitOp):
@@ -112,28 +113,53 @@ class _Lowering:
                 alloc.stages, alloc.specialized = stage.buffers, stage.specialized
         self.buffers[stage] = [alloc.result for alloc in allocs]
 
-    def _emit_nests(self, nests: Sequence[Nest], level: int) -> None:
+    def _emit_nests(self, nests: Sequence[Nest], level: int, tested: Sequence[Var]) -> None:
         in_scope = {stage for nest in nests for stage in nest.stages}
         for nest in nests:
             sums = [s for s in nest.stages if s.reducers and len(self.nesting.shared[s]) == level]
             for stage in sums:
                 self._clear(stage)
             if nest.loop:
-                with self.emit.loop(*nest.loop):
-                    self._emit_nests(nest.children, level + 1)
+                idle = self._idle_turns(nest, level)
+                with self.emit.loop(*nest.loop), self.emit.when(all_of(idle.values())):
+                    self._emit_nests(nest.children, level + 1, (*tested, *idle))
             else:
-                self._emit_stage(nest.stages[0], level)
+                self._emit_stage(nest.stages[0], level, tested)
             for stage in sums:
                 self._combine(stage, in_scope)
 
-    def _emit_stage(self, stage: Stage, level: int) -> None:
+    def _idle_turns(self, nest: Nest, level: int) -> dict[Var, Expr]:
+        """The guards that fail for a whole cluster, in turns of a loop that then leave nothing."""
+        assert nest.loop is not None
+        lasting = [s for s in nest.stages if len(self.nesting.shared[s]) <= level or s.writes]
+        if any(set(_spanned(stage)) & set(BLOCK_KINDS) for stage in nest.stages):
+            return {}
+        found: dict[Var, Expr] = {}
+        for axis in lasting[0].guards:
+            if all(axis in s.guards and not guards.fills(s, axis) for s in lasting):
+                stages = [stage for stage in nest.stages if axis in stage.guards]
+                test, *others = {self._test(stage, axis) for stage in stages}
+                outer = {
+                    *self.launch.bids,
+                    *(a for a, _ in self.nesting.loops[lasting[0]][: level + 1]),
+                }
+                uniform = all(v in outer or v.hint is not None for v in test.vars)
+                if uniform and not others and nest.loop.axis in test.vars:
+                    found[axis] = test
+        return found
+
+    def _test(self, stage: Stage, axis: Var) -> Expr:
+        names = {a: self.dimensions[kind] for kind, a in stage.bindings.items()}
+        return substitute(guards.in_range(stage, axis, self.launch), names)
+
+    def _emit_stage(self, stage: Stage, level: int, tested: Sequence[Var]) -> None:
         owners, valid = list(stage.owners), TRUE
         if stage in self.finishing:
             flag, kinds = self.finishing[stage]
             owners, valid = [kind for kind in owners if kind not in kinds], less(0, flag)
         owns = all_of(equal(self.dimensions[k], 0) for k in owners if k in self.dimensions)
         self.emit.location = self.locations[stage]
-        statement = Statement(stage, self.emit, self.launch, self.buffers, self.storage)
+        statement = Statement(stage, self.emit, self.launch, self.buffers, self.storage, tested)
         statement.emit_loops(self.nesting.loops[stage][level:], valid, owns)
 
     def _clear(self, stage: Stage) -> None:

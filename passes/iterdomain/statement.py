@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from xdsl.ir import SSAValue
 
@@ -47,12 +47,15 @@ class Statement:
         launch: Launch,
         buffers: Mapping[Stage, Sequence[SSAValue]],
         storage: Mapping[Stage, Storage],
+        tested: Collection[Var] = (),
     ) -> None:
+        """The guards of the axes `tested` are known to hold."""
         self.stage, self.emit, self.buffers, self.storage = stage, emit, buffers, storage
         self.axes = stage.axis_values()
         variables = dimensions(launch)
         self.names: dict[Var, Expr] = {a: variables[kind] for kind, a in stage.bindings.items()}
-        tests = {a: self._named(guards.in_range(stage, a, launch)) for a in stage.guards}
+        untested = [axis for axis in stage.guards if axis not in tested]
+        tests = {a: self._named(guards.in_range(stage, a, launch)) for a in untested}
         self.has_source = all_of(test for a, test in tests.items() if guards.fills(stage, a))
         self.in_range = all_of(test for a, test in tests.items() if not guards.fills(stage, a))
         self.results: dict[Value, SSAValue] = {}
@@ -123,12 +126,27 @@ class Statement:
     def _read(self, read: Value) -> SSAValue:
         source, mask = read.stage, self._lowered(read.mask)
         buffer = self.buffers[source][read.detail]
-        if self.has_source is not TRUE:  # The reads that give a gather its index are masked too.
+        # The reads that give a gather its index are masked too.
+        if self.has_source is not TRUE and not self._is_defined_throughout(read):
             mask = all_of([mask, self.has_source])
         if source.array is None:
             index = self._named(self.storage[source].locate(self.stage, read))
             return self.emit.add(LoadOp(buffer, index, mask)).result
         return self.emit.add(LoadOp(buffer, self._lowered(_offset(read)), mask)).result
+
+    def _is_defined_throughout(self, read: Value) -> bool:
+        """Whether a computation may read this past the end of its axes, with no mask."""
+        source = read.stage
+        return (
+            source.array is None
+            and not self.stage.is_copy
+            and all(guards.fills(source, axis) for axis in source.guards)
+            and all(
+                axis in self.axes and self.axes[axis].lo >= 0 and self.axes[axis].hi <= axis.hi
+                for axis in self.storage[source].axes
+            )
+            and guards.reads_own_point(self.stage, read)
+        )
 
     def _store(self, value: SSAValue, buffer: SSAValue, index: Expr, via: str) -> None:
         """For TMA, it also says where the element lies in the argument, axis by axis."""

@@ -40,7 +40,7 @@ class Loops:
 
     def arrange(self, shared: list[Bound], own: list[Bound]) -> None:
         """Orders and binds the loops, of which the stage may lack some. Its consumers share some."""
-        present = [(axis, kind) for axis, kind in (*shared, *own) if axis and axis in self.axes]
+        present = [(axis, kind) for axis, kind in (*shared, *own) if axis in self.axes]
         self._lead_with(tuple(axis for axis, _ in present))
         for at, (_, kind) in enumerate(present):
             self.stage.parallelize(at, kind)
