@@ -30,7 +30,6 @@ CLEAN_UP = (
     "tensor.unroll_short_reductions",
     "tensor.cse",
     "tensor.fuse_multiply_adds",
-    "tensor.push_gathers",
 )
 TO_ITERDOMAIN = (
     *CLEAN_UP,
@@ -71,7 +70,6 @@ AUTOMATIC_ONLY = (
     "tensor.fuse_max_sum_exp",
     "tensor.fuse_mean_var",
     "tensor.unroll_short_reductions",
-    "tensor.push_gathers",
     "iterdomain.auto_schedule",
 )
 """The modules above that change axes or reductions, which a manual schedule must see intact."""

@@ -6,8 +6,13 @@ from fuser.dialects.target import DEFAULT_TARGET
 from fuser.dialects.tensor.host import KernelOp
 from fuser.passes.iterdomain.auto_schedule import inline_plain_stages
 from fuser.passes.iterdomain.schedulers import matmul
-from fuser.passes.iterdomain.schedulers.rows import find_rows
+from fuser.passes.iterdomain.schedulers.accesses import reads_of, writes_of
+from fuser.passes.iterdomain.schedulers.rows import Rows, find_rows
 from fuser.passes.tensor.lower_to_iterdomain import stages_of
+
+_SECTOR = 32
+_STRAY_BYTES = 1 << 20
+"""Up to this much, accesses that waste most of each sector cost less than another launch."""
 
 
 def fits(kernel: KernelOp) -> bool:
@@ -20,10 +25,22 @@ def fits(kernel: KernelOp) -> bool:
         return True
     rows = find_rows(schedule)
     columns = set(rows.columns)
-    return all(
+    return _is_coalesced(rows) and all(
         stage.producers
         and columns.issuperset(stage.producers)
         and not stage.reducers
         and set(stage.domain) == set(rows.reduced)
         for stage in rows.later
+    )
+
+
+def _is_coalesced(rows: Rows) -> bool:
+    """Whether all large arrays lie in one order. Only the pointwise scheduler transposes."""
+    stages, fastest = [*rows.wide, *rows.narrow], (rows.reduced if rows.inner else rows.kept)[-1:]
+    return not any(
+        access.bytes > _STRAY_BYTES
+        and _SECTOR <= access.stride(axis) * access.itemsize < float("inf")
+        and 1 in map(access.stride, access.axes)
+        for access in (*reads_of(stages), *writes_of(stages))
+        for axis in fastest
     )

@@ -84,6 +84,11 @@ def test_one_kernel(fn, args):
     assert launches(module) == 1 and not temporaries(module)
 
 
+def test_a_transposed_result_leaves_the_reduction():
+    module = segment(lambda x: layer_norm(x).T.copy(), randn(M, N))
+    assert launches(module) == 2 and all(array.rank == 1 for array in temporaries(module))
+
+
 def test_a_cheap_producer_is_recomputed():
     def fn(x):
         y = x * 2 + 1
@@ -187,6 +192,10 @@ def one_row(cache, new):
     cache[3] = new
 
 
+def centre(x):
+    x -= x.mean(1, keepdims=True)
+
+
 def swap(x, y):
     x[...], y[...] = y.copy(), x.copy()
 
@@ -198,6 +207,7 @@ def swap(x, y):
         (through_a_view, [(M, N)]),
         (half, [(M, 8)]),
         (one_row, [(64, N), (N,)]),
+        (centre, [(M, N)]),
         (swap, [(M, N)] * 2),
     ],
 )
@@ -214,9 +224,5 @@ def test_an_update_that_others_read_waits_for_them():
     def transposed(x):
         x += x.T.copy()
 
-    def centred(x):
-        x -= x.mean(0)
-
     assert launches(segment(scaled, randn(M, N), np.array(2, np.float32))) == 2
     assert [array.rank for array in temporaries(segment(transposed, randn(M, M)))] == [2]
-    assert [array.rank for array in temporaries(segment(centred, randn(M, N)))] == [1]

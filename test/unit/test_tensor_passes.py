@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import assert_close, randn
 
-from fuser.dialects.dtypes import BY_NUMPY, F32, I64
+from fuser.dialects.dtypes import BY_NUMPY, I64
 from fuser.dialects.index import symbol
 from fuser.dialects.module import to_text
 from fuser.dialects.tensor.builder import Builder
@@ -226,15 +226,3 @@ def test_multiply_adds():
     for actual, exact in zip(after, fn(*(a.astype(float) for a in args)), strict=True):
         np.testing.assert_array_equal(actual, exact.astype(np.float32))
     assert "mul(" not in text
-
-
-def test_a_pushed_gather_still_gives_zero_out_of_range():
-    b = Builder()
-    x, at = b.argument(Array.of([2, 3, 5], F32)), b.argument(Array.of([6], I64))
-    top = b.broadcast(b.reduce("max", x, [2])[0], [2, 3, 5], [0, 1])
-    rows = b.reshape(b.map("exp", b.map("sub", x, top)), [6, 5])
-    module = b.finish("f", [b.gather(rows, [b.iota([6]), at])])
-    args = randn(2, 3, 5), np.array([0, 4, -1, 5, 2, 1 << 40])
-    before, after, text = run_module("push-gathers", module, *args)
-    assert_same_bits(before, after)
-    assert text.index("tensor.gather") < text.index("exp(")

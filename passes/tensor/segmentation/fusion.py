@@ -14,7 +14,7 @@ from fuser.dialects.tensor.views import ViewOp
 from fuser.passes.tensor.graph import size_in_bytes
 from fuser.passes.tensor.segmentation.cost import ARRAY_SIZE, LAUNCH, MAX_SIZE, measure, time
 from fuser.passes.tensor.segmentation.in_place import reads_in_step
-from fuser.passes.tensor.segmentation.legality import fits
+from fuser.passes.tensor.segmentation.legality import Legality, may_share_domain
 from fuser.passes.tensor.segmentation.plan import Group, Plan
 
 MAX_PARTNERS = 6
@@ -36,7 +36,7 @@ class _Fusion:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._times: dict[Group, float] = {}
-        self._fits: dict[Hashable, bool] = {}
+        self._legality = Legality(plan)
 
     def merge_neighbours(self) -> None:
         queue: list[tuple[float, int, Group, Group]] = []
@@ -87,17 +87,14 @@ class _Fusion:
     def merge(self, groups: Sequence[Group]) -> Group | None:
         """Replaces two groups, or all, by one, if that is legal and faster."""
         plan = self.plan
-        if any(map(self._stands_alone, groups)) or _feeds_matmul(groups):
+        if any(map(self._stands_alone, groups)) or not may_share_domain(groups):
+            return None
+        if _feeds_matmul(groups):
             return None
         if len(groups) == 2 and not plan.order.make_adjacent(*groups):
             return None
         union = plan.union(sorted(groups, key=plan.order.position.__getitem__))
-        if self._time(union) >= sum(map(self._time, groups)):
-            return None
-        key = plan.key(union)
-        if key not in self._fits:
-            self._fits[key] = fits(plan.outline(union, "candidate", plan.buffers(union)))
-        if not self._fits[key]:
+        if self._time(union) >= sum(map(self._time, groups)) or not self._legality.allows(union):
             return None
         plan.merge(groups, union)
         return union

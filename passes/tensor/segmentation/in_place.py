@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 from fuser.dialects.index import Expr
 from fuser.dialects.op import Op, ops_in
 from fuser.dialects.tensor.builder import Builder, shape_of
+from fuser.dialects.tensor.compute import ReduceOp
 from fuser.dialects.tensor.host import FuncOp, WriteOp
 from fuser.dialects.tensor.views import ConcatOp, PadOp, ViewOp
 from fuser.passes.tensor.graph import ELEMENTWISE, Index, any_index, is_empty
@@ -58,17 +59,21 @@ def _move(plan: Plan, writer: Group, buffer: SSAValue, argument: SSAValue) -> bo
 def reads_in_step(group: Group, argument: SSAValue, buffer: SSAValue) -> bool:
     """Whether each element of `argument` is read only where that element of `buffer` is made.
 
-    Elementwise ops keep all stores in step. Views that cancel, as in `x[1:] += 1`, keep only one.
+    Elementwise ops keep all stores in step, and reductions too. Views that cancel, as in
+    `x[1:] += 1`, keep only one. Should a schedule still move a read to another thread,
+    `split-launches` adds the temporary.
     """
     reached, is_elementwise = {argument}, True
     for op in group.ops:
+        if isinstance(op, ReduceOp) and is_elementwise:
+            continue
         if not reached.isdisjoint(op.operands):
             is_elementwise &= isinstance(op, ELEMENTWISE)
             reached.update(op.results)
     stores = [s for s in group.stores if not reached.isdisjoint((s.value, *s.indices))]
     if is_elementwise:
         return True
-    if len(stores) > 1 or stores[0].target is not buffer or stores[0].indices:
+    if len(stores) != 1 or stores[0].target is not buffer or stores[0].indices:
         return False
     at = any_index(shape_of(argument))
     needed: dict[SSAValue, set[Index]] = {stores[0].value: {at}}

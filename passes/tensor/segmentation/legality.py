@@ -1,55 +1,32 @@
-"""Whether one kernel may hold a group of stores."""
+"""Whether the automatic schedulers can do a group in one pass over its data."""
 
 from __future__ import annotations
 
-from xdsl.ir import SSAValue
+from collections.abc import Hashable, Sequence
 
-from fuser.dialects.index import flatten, product, unflatten
-from fuser.dialects.op import Op, walk
-from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.tensor.compute import MatmulOp, ReduceOp
-from fuser.dialects.tensor.host import KernelOp, WriteOp
-from fuser.dialects.tensor.views import ViewOp
 from fuser.dialects.types import array_of
-from fuser.passes.tensor.graph import ELEMENTWISE, Index, any_index
+from fuser.passes.iterdomain.classify import fits
+from fuser.passes.tensor.segmentation.plan import Group, Plan
 
 
-def fits(kernel: KernelOp) -> bool:
-    """All reductions share one domain, and their results are read at the kept coordinates."""
-    reductions, matmuls = walk(kernel, ReduceOp), walk(kernel, MatmulOp)
-    if not (reductions or matmuls):
-        return True
-    shapes = {shape_of(op.args[0]) for op in reductions} | {op.array.shape for op in matmuls}
-    if len(shapes) > 1 or (reductions and matmuls) or len(matmuls) > 2:
-        return False
-    (domain,) = shapes
-    at = any_index(domain)
-    at_of: dict[Op, Index] = dict.fromkeys(matmuls, at)
-    at_of |= {op: tuple(i for a, i in enumerate(at) if a not in op.axes) for op in reductions}
-    axes = [*range(len(at))]
-    sets = {frozenset(op.axes) for op in reductions}
-    if len(sets) > 2 or (len(sets) == 2 and sorted(a for s in sets for a in s) != axes):
-        return False
-    seen: dict[tuple[SSAValue, Index | None], bool] = {}
+class Legality:
+    """`classify.fits` decides. It lowers the kernel, so plain and repeated cases skip it."""
 
-    def is_local(value: SSAValue, index: Index | None) -> bool:
-        op = value.owner
-        if (value, index) not in seen:
-            if op in at_of:
-                seen[value, index] = index == at_of[op]
-            elif isinstance(op, Op):
-                inner = index if isinstance(op, ELEMENTWISE) else None
-                if isinstance(op, ViewOp) and index is not None:
-                    inner = tuple(op.source_index(index))
-                seen[value, index] = all(is_local(x, inner) for x in op.operands)
-        return seen.get((value, index), True)
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._known: dict[Hashable, bool] = {}
 
-    spaces = {(domain, at), *((shape_of(op.result), index) for op, index in at_of.items())}
-    return all(is_local(x, at) for op in reductions for x in op.args) and all(
-        any(
-            array_of(write.value).size is product(shape)
-            and is_local(write.value, tuple(unflatten(flatten(i, shape), shape_of(write.value))))
-            for shape, i in spaces
-        )
-        for write in walk(kernel, WriteOp)
-    )
+    def allows(self, group: Group) -> bool:
+        if not any(isinstance(op, ReduceOp | MatmulOp) for op in group.ops):
+            return True
+        plan, key = self._plan, self._plan.key(group)
+        if key not in self._known:
+            self._known[key] = fits(plan.outline(group, "candidate", plan.buffers(group)))
+        return self._known[key]
+
+
+def may_share_domain(groups: Sequence[Group]) -> bool:
+    """A quick test that `allows` implies: all reductions, or all matmuls, are of one size."""
+    ops = [op for group in groups for op in group.ops if isinstance(op, ReduceOp | MatmulOp)]
+    return len({(op.name, array_of(op.operands[0]).size) for op in ops}) <= 1

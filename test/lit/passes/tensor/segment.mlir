@@ -21,15 +21,15 @@ tensor.func @norm(%x: !tensor.array<[512, 512], f32>) {
 // CHECK-LABEL: tensor.kernel @crossed_1(
 // CHECK: tensor.map exp
 // CHECK-LABEL: tensor.func @crossed(
-// CHECK-NEXT: [[SUMS:%.*]] = tensor.empty : !tensor.array<[512], f32>
+// CHECK-NEXT: [[SUMS:%.*]] = tensor.empty : !tensor.array<[4096], f32>
 // CHECK-NEXT: tensor.call @crossed_0(%{{[^,]*}}, [[SUMS]])
 // CHECK-NEXT: tensor.empty
 // CHECK-NEXT: tensor.call @crossed_1(%{{[^,]*}}, [[SUMS]], %{{[^,]*}})
 // CHECK-NEXT: tensor.free [[SUMS]]
-tensor.func @crossed(%x: !tensor.array<[512, 512], f32>) {
+tensor.func @crossed(%x: !tensor.array<[4096, 4096], f32>) {
   %e = tensor.map exp(%x)
   %s = tensor.reduce sum(%e) over [1]
-  %wide = tensor.broadcast %s to [512, 512] axes [1]
+  %wide = tensor.broadcast %s to [4096, 4096] axes [1]
   %y = tensor.map mul(%e, %wide)
   tensor.return (%y)
 }
