@@ -28,7 +28,6 @@ _UNKNOWN_SIZE = 1024
 
 reinterpret = torch._C._dynamo.guards._reinterpret_tensor
 """`reinterpret(x, shape, strides, elements_further_on)` shares the memory of `x`."""
-real_tensors = _disable_current_modes
 without_autocast = torch._C._DisableAutocast
 
 
@@ -129,6 +128,12 @@ def set_arguments(node: Node, values: Mapping[str, Any]) -> None:
     node.kwargs = {x.name: values[x.name] for x in schema if x.kwarg_only}
 
 
+def is_view(node: Node) -> bool:
+    if not isinstance(node.target, OpOverload):
+        return False
+    return node.target.is_view or node.target is torch.ops.aten._unsafe_view.default
+
+
 def written_arguments(node: Node) -> list[Node]:
     """An op that returns nothing is called for its effect, which may be on any argument."""
     if not isinstance(node.target, OpOverload):
@@ -143,6 +148,13 @@ def written_arguments(node: Node) -> list[Node]:
 
 def fills_storage(x: torch.Tensor) -> bool:
     return known_equal(x.numel() * x.element_size(), x.untyped_storage().nbytes())
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Inside, no dispatch mode sees an op: neither the tracer's nor the user's."""
+    with _disable_current_modes():
+        yield
 
 
 @contextlib.contextmanager

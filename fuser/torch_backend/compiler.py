@@ -62,6 +62,7 @@ def leave_whole(module: GraphModule, options: Options) -> Callable[..., Any]:
     return _recorded(module.forward, summary)
 
 
+@aot.real_tensors()
 def _compile(module: GraphModule, kind: str, missing: Collection[int], options: Options) -> Any:
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))

@@ -57,7 +57,12 @@ def size_in_bytes(node: Node) -> int:
 
 
 def storage(node: Node) -> Hashable:
-    """Equal for nodes whose results share memory."""
+    """Equal for nodes whose results share memory.
+
+    A view is asked for its source, which the partitioner may have merged with an equal node.
+    """
+    while aot.is_view(node):
+        node = node.all_input_nodes[0]
     return _storage_of(value(node)) or node
 
 
@@ -101,10 +106,10 @@ def call(before: Node, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Nod
 
 def replace(old: Node, new: Node) -> None:
     """`new` must have the layout of `old`. The views of `old` are traced again on its memory."""
-    memory, pending = storage(old), list(old.users)
+    memory, pending = _storage_of(value(old)), list(old.users)
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
-    while pending and memory != storage(new):
+    while pending and memory != _storage_of(value(new)):
         user = pending.pop()
         if any(_storage_of(x) == memory for x in tensors(value(user))) and callable(user.target):
             user.meta["val"] = _trace(new, user.target, user.args, user.kwargs)

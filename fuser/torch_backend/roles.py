@@ -120,8 +120,7 @@ class Roles:
     def _check_memory(self, node: Node, kind: Kind) -> None:
         result = tensors(value(node))[0]
         if kind is Kind.VIEW:
-            if result.layout is not torch.strided or storage(node) != storage(node.args[0]):
-                raise Unsupported("it is no plain view")
+            self.sizes.results(node)
             self.sizes.expr(result.storage_offset() - value(node.args[0]).storage_offset())
         elif node.target not in _WRITES:
             if mutated(node):

@@ -1,0 +1,89 @@
+"""DDP and FSDP through the backend: two gloo ranks on loopback, against a single process."""
+
+import os
+import subprocess
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
+from support.pytorch import DEVICE, compiled, rand
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from fuser.torch_backend import report
+
+RANKS = 2
+
+
+def make_model(device):
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16), nn.SiLU()) for _ in range(2)]
+    return nn.Sequential(*blocks).to(device)
+
+
+def train(model, run, rows):
+    """Two steps on `rows` of each batch. Gives the whole parameters."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for seed in range(2):
+        optimizer.zero_grad()
+        run(
+            rand(8, 16, seed=seed)[rows].to(next(model.parameters()).device)
+        ).square().mean().backward()
+        optimizer.step()
+    whole = (p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters())
+    return [p.detach().cpu() for p in whole]
+
+
+def exchange(x):
+    total = collectives.all_reduce(x * 2, "sum", dist.group.WORLD)
+    largest = collectives.all_reduce(x + 1, "max", dist.group.WORLD)
+    return collectives.all_reduce(total - largest, "sum", dist.group.WORLD) + 1
+
+
+def be_rank(rank, rendezvous):
+    dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=RANKS)
+    rows, reference = slice(4 * rank, 4 * rank + 4), make_model(DEVICE)
+    expected = train(reference, reference, slice(None))
+
+    model = DistributedDataParallel(make_model(DEVICE), bucket_cap_mb=0.001)
+    with report() as seen:
+        torch.testing.assert_close(train(model, compiled(model, fullgraph=False), rows), expected)
+    assert len(seen.graphs) > 2 and seen.left.keys() == {"aten.addmm", "aten.mm"}, seen
+
+    # gloo has no reduce-scatter for CUDA tensors, so the rest is simulated on any machine.
+    model, mesh = make_model("cpu"), init_device_mesh("cpu", (RANKS,))
+    runs = [compiled(block, fullgraph=False, device="sim") for block in model]
+    for block in model:
+        fully_shard(block, mesh=mesh)
+    with report() as seen:
+        torch.testing.assert_close(train(model, nn.Sequential(*runs), rows), expected)
+    assert seen.fused["aten.var_mean"] and seen.left.keys() == {"aten.addmm", "aten.mm"}, seen
+
+    x = rand(6, seed=rank).cpu()
+    with report() as seen:
+        torch.testing.assert_close(compiled(exchange, device="sim")(x), exchange(x))
+    assert seen.fused.total() == 4 and "_c10d_functional.all_reduce" in seen.left, seen
+    dist.destroy_process_group()
+
+
+def test_two_ranks_train_like_one_process(tmp_path):
+    environment = {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, __file__, str(rank), str(tmp_path / "rendezvous")],
+            env=os.environ | environment,
+        )
+        for rank in range(RANKS)
+    ]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0] * RANKS
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+if __name__ == "__main__":
+    be_rank(int(sys.argv[1]), sys.argv[2])
