@@ -63,13 +63,13 @@ class FuncOp(Function):
     name = "iterdomain.func"
     syntax = "$sym_name$arguments{ schedule $schedule}{ resident $resident} $body"
     schedule = Prop(one_of(("manual", "automatic")), "")
-    resident = Prop(INT, 1)
+    resident = Prop(INT, 0)
 
     def verify_(self) -> None:
         super().verify_()
         for op in self.body.ops:
             self.check(isinstance(op, AxisOp | Transform | StageOp), f"cannot hold {op.name}")
-        self.check(self.resident > 0, "at least one block must be resident")
+        self.check(self.resident >= 0, "a count is too low")
         names = [v.name for op in self.body.ops if isinstance(op, Op) for v in op.declares()]
         self.check(len(set(names)) == len(names), "two axes have one name")
 

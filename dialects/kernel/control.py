@@ -99,13 +99,14 @@ class FuncOp(Function):
     """A kernel. In a `cooperative` one all blocks run at once.
 
     `resident` blocks must fit on a multiprocessor together, which limits the registers of each.
+    With 0, NVRTC weighs registers against occupancy itself.
     """
 
     name = "kernel.func"
     syntax = "$sym_name$arguments $launch{ cooperative$cooperative}{ resident $resident} $body"
     launch = Prop(Kind(_parse_launch))
     cooperative = Prop(FLAG, False)
-    resident = Prop(INT, 1)
+    resident = Prop(INT, 0)
 
     def declares(self) -> Iterator[Var]:
         return iter(self.launch.vars)

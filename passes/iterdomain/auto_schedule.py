@@ -57,7 +57,7 @@ class AutoSchedule(ModulePass):
                 save(function, schedule)
                 continue
             for later in separate(op, function, schedule, launches)[1:]:
-                later.schedule, later.resident = "", 1
+                later.schedule, later.resident = "", 0
                 pending.append(later)
 
 

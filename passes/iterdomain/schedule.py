@@ -34,7 +34,7 @@ class Schedule:
         self.inputs: list[Stage] = []
         self.outputs: list[Stage] = []
         self.author = ""
-        self.resident = 1
+        self.resident = 0
 
     def __getitem__(self, label: str) -> Stage:
         for stage in (*self.stages, *self.arguments):

@@ -24,7 +24,7 @@ from xdsl.passes import ModulePass
 
 from fuser.dialects.dtypes import I32
 from fuser.dialects.index import ONE, ZERO, Expr, all_of, ceildiv, const, equal, flatten, less
-from fuser.dialects.kernel.control import FuncOp, position
+from fuser.dialects.kernel.control import ForOp, FuncOp, position
 from fuser.dialects.kernel.memory import AtomicOp
 from fuser.dialects.kernel.sync import BarrierOp, CombineOp, ShuffleOp, SpinOp
 from fuser.dialects.op import walk
@@ -93,10 +93,16 @@ def _across_threads(x: Exchange) -> None:
     lane, warp = (flatten(*zip(*parts, strict=True)) for parts in (lanes, warps))
     width, total = 1 << len(masks), math.prod(extent.hi for _, extent in warps)
     groups = [tid for tid in reversed(launch.tids) if tid not in x.op.over]
-    partials = x.scratch("partials", x.size * total * count(groups), "shared") if total > 1 else []
+    # In a loop, two small buffers used in turn spare the barrier before each is rewritten.
+    outer = x.op.parent_op()
+    alternates = isinstance(outer, ForOp) and outer.kind == "serial" and x.size is ONE
+    sets, current = (2, outer.var % 2) if alternates and isinstance(outer, ForOp) else (1, ZERO)
+    partials = (
+        x.scratch("partials", sets * x.size * total * count(groups), "shared") if total > 1 else []
+    )
 
     def slot(n: Expr, w: Expr) -> Expr:
-        return (n * total + w) * count(groups) + position(groups)
+        return ((current * x.size + n) * total + w) * count(groups) + position(groups)
 
     with emit.each("n", x.size) as n:
         state = _merge_lanes(x, emit.load(x.buffers, n), masks)

@@ -158,6 +158,7 @@ def _elect(ops: Sequence[Op], elected: Expr) -> list[Op]:
 
 def _registers(func: FuncOp, consumers: int, threads: int) -> tuple[list[Op], list[Op]]:
     """What consumers and producer do about registers, if wgmma is short of them."""
+    func.resident = max(func.resident, 1)
     each = REGISTERS // (func.resident * threads) // 8 * 8
     if threads != consumers + WARPGROUP or not walk(func, WgmmaOp) or each >= CONSUMER_REGISTERS:
         return [], []

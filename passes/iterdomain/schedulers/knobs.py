@@ -17,6 +17,8 @@ class Knobs:
     """The most bytes of a row that a thread keeps; more go to shared memory."""
     occupancy: int = 1024
     """Threads on each multiprocessor that a reduction spreads out to reach."""
+    spare: int = 0
+    """Registers that a thread may use besides those for its data; 0 for any number."""
     prefetch: int = 3
     """Buffers for the rows that a block walks through in turn."""
 

@@ -36,8 +36,8 @@ def schedule_pointwise(stage: Stage, knobs: Knobs) -> None:
     target, size = stage.schedule.target, estimate(size_of(order))
     most = widest_vector([*reads, *writes])
     vector = max(write.width(order, most) for write in writes) if order else 1
-    streams = [read for read in reads if order and order[-1] in read.axes]
-    loaded = vector * sum(read.itemsize for read in streams if len(read.axes) == len(order))
+    streams = [read for read in reads if len(read.axes) == len(order)]
+    loaded = vector * sum(read.itemsize for read in streams)
     room = size // (vector * target.multiprocessors * target.threads)
     unroll = max(min(knobs.in_flight // max(loaded, vector * writes[0].itemsize), 8, room), 1)
     unroll = power_of_two(unroll + 1) // 2

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuser.dialects.index import ONE, ZERO, Var, divides, estimate
+from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedule import Schedule
 from fuser.passes.iterdomain.schedulers.accesses import reads_of, size_of
 from fuser.passes.iterdomain.schedulers.knobs import Knobs
@@ -81,6 +82,8 @@ class _Scheduler:
         """Loads each step's vectors before it computes, and rows that are used twice only once."""
         rows, t = self.rows, self.tiling
         streams = [read.node for read in streams_of(rows)]
+        if rows.inner and len(rows.levels) > 1:
+            self._cache_row_operands()
         if t.prefetch > 1:
             for cache in self._copy(rows.wide, streams, "shared", "turn"):
                 cache.circular_buffer(t.prefetch)
@@ -97,6 +100,19 @@ class _Scheduler:
                     read for read in (*streams, *(c.read_all()[0] for c in held)) if read in nodes
                 ]
                 self._copy(level, own, "local", "step")
+
+    def _cache_row_operands(self) -> None:
+        """Loads what has one value for each row first, so that no later level waits for it."""
+        rows = self.rows
+        reads = {read: None for stage in rows.wide for read in stage.reads if read.stage.array}
+        used = {read: values.variables([read]) for read in reads if not read.binds}
+        own = [r for r, axes in used.items() if axes & {*rows.kept} and not axes & {*rows.reduced}]
+        for cache in self.schedule.cache_reads(rows.wide, own, domain=rows.kept):
+            loops = Loops(cache)
+            loops.arrange(*self._tile_rows(loops))
+            cache.depth = len(cache.loops)
+            if self.tiling.walkers:
+                cache.circular_buffer(2)
 
     def _copy(
         self, readers: Sequence[Stage], reads: Sequence[Value], memory: str, inside: str

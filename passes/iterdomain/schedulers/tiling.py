@@ -44,7 +44,7 @@ class Tiling:
     held: str = ""
     walkers: int = 0
     prefetch: int = 1
-    resident: int = 1
+    resident: int = 0
 
 
 def streams_of(rows: Rows) -> list[Access]:
@@ -108,6 +108,10 @@ class Chooser:
         else:
             self._outer()
         self._hold()
+        t = self.tiling
+        if self.knobs.spare:
+            registers = t.unroll * self.loaded // 4 + self.knobs.spare
+            t.resident = min(REGISTERS // registers, self.target.threads) // (t.threads * t.rows)
         return self.tiling
 
     def _spread(self, steps: int, unroll: int, most: int) -> tuple[int, int]:
@@ -158,13 +162,13 @@ class Chooser:
     def _outer(self) -> None:
         t, knobs, steps = self.tiling, self.knobs, self._steps()
         vectors = _ceil(self.count, t.vector)
-        ways = min(power_of_two(self.enough / vectors), power_of_two(steps / 2))
+        ways = min(power_of_two(self.enough / vectors), power_of_two(steps / 4))
         if (
             self.kept
             and steps * self.kept <= knobs.in_registers * knobs.threads * self.most_cluster // 4
         ):
             ways = max(ways, power_of_two(steps * self.kept / knobs.in_registers))
-        line = max(_LINE * t.vector * len(streams_of(self.rows) or [0]) // self.loaded, 4)
+        line = max(_LINE * max(len(streams_of(self.rows)), 1) // self.loaded, 4)
         wanted = min(
             knobs.threads, max(knobs.threads // ways, min(line * (2 if ways > 64 else 1), WARP))
         )
@@ -218,10 +222,12 @@ class Chooser:
         if t.cluster > self.most_cluster or each > 512:
             return None
         t.threads, t.unroll = self._spread(_ceil(steps, t.cluster), unroll, widest)
-        t.rows, t.held = max(knobs.threads // t.threads, 1), "local"
+        t.rows, t.held = max(2 * knobs.threads // t.threads, 1), "local"
         threads = t.threads * t.rows
-        registers = t.unroll * each // 4 + 48
+        registers = t.unroll * each // 4 + (knobs.spare or 48)
         t.resident = max(min(REGISTERS // (threads * registers), knobs.occupancy // threads), 1)
+        turns = _ceil(self.count, t.rows)
+        t.resident = max(min(t.resident, turns // (16 * self.target.multiprocessors)), 1)
         ring = t.unroll * threads * self.loaded
         if all(read.itemsize * t.vector >= 4 for read in streams_of(self.rows)):
             room = (
@@ -230,7 +236,6 @@ class Chooser:
                 - (t.rows > 1) * t.unroll * threads * state
             )
             t.prefetch = max(min(knobs.prefetch, room // ring), 1)
-        turns = _ceil(self.count, t.rows)
         walkers = self.target.multiprocessors * t.resident // t.cluster
         t.walkers = max(_ceil(turns, _ceil(turns, max(min(walkers, turns // 2), 1))), 1)
         return t
