@@ -119,7 +119,7 @@ def _allocation(array: NDArray[Any]) -> Allocation | None:
     owner: Any = array
     while owner is not None and not isinstance(owner, Allocation):
         owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
-    return owner  # type: ignore[no-any-return]
+    return owner
 
 
 def _tags(view: NDArray[Any], start: int, cells: int, granule: int) -> Ints | None:

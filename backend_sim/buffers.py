@@ -141,7 +141,7 @@ class Buffer:
         room = self.high - self.low - width + 2
         stray = steps.view(np.uint64) >= max(room, 0)
         if self.members is not None and not np.count_nonzero(stray):
-            stray = ~self.members[spanned(steps, width)].all(0)
+            stray = np.asarray(~self.members[spanned(steps, width)].all(0))
         if np.count_nonzero(stray):
             first = stray.argmax()
             what = self._access(verb, indices[first], width)

@@ -54,7 +54,7 @@ def _split(program: Program, strands: list[Strand]) -> list[Strand]:
     for size in (WARPGROUP, WARP):
         parts = []
         for strand in strands:
-            held = wave.ungroup(wave.groups(strand.stalled.mask, size).any(2), size)
+            held = wave.ungroup(wave.groups(strand.stalled.mask, size), size)
             if not (strand.members.mask > held).any():
                 parts.append(strand)
                 continue

@@ -25,12 +25,13 @@ from fuser.dialects.kernel.control import FuncOp, RequireOp
 from fuser.dialects.kernel.hopper import MBarrierWaitOp
 from fuser.dialects.kernel.memory import AllocOp, MemoryOp
 from fuser.dialects.kernel.sync import SpinOp
-from fuser.dialects.op import walk
+from fuser.dialects.op import Op, walk
 from fuser.dialects.target import MAX_GRID, TARGETS
 from fuser.dialects.types import Array, array_of
 
 LANES = 1 << 14
 """How many threads a wave has at most, if its blocks never wait."""
+MAX_LOCAL = 512 << 10
 RESIDENT = 4
 """How many blocks a wave has if they may wait, unless a cluster or a cooperative grid has more."""
 
@@ -118,16 +119,20 @@ class Simulator:
         launch, target = func.launch, self.target
         shape = [grid.shape[0] * launch.cluster, *grid.shape[1:]]
         at_once = min(target.threads // launch.threads, target.shared // max(shared, 1))
+        arrays = [op.array for op in walk(func, AllocOp) if op.array.memory == "local"]
+        local = max((array.size.lo * array.dtype.size for array in arrays), default=0)
         problem = ""
         if any(size > most for size, most in zip(shape, MAX_GRID, strict=True)):
             problem = f"its grid {shape} is larger than {list(MAX_GRID)}"
         elif shared > target.shared:
             problem = f"it needs {shared} bytes of shared memory, and a block has {target.shared}"
+        elif local > MAX_LOCAL:
+            problem = f"a local buffer has {local} bytes, and a thread has {MAX_LOCAL}"
         elif launch.cluster > 1 and not target.has_clusters:
             problem = f"{target.arch} has no clusters"
-        elif func.cooperative and grid.order.blocks > at_once * target.multiprocessors:
+        elif func.cooperative and grid.blocks > at_once * target.multiprocessors:
             room = at_once * target.multiprocessors
-            problem = f"its {grid.order.blocks} blocks must all run at once, and {room} can"
+            problem = f"its {grid.blocks} blocks must all run at once, and {room} can"
         if problem:
             raise ScheduleError(f"cannot launch @{func.sym_name}: {problem}", func.where)
 
@@ -168,5 +173,5 @@ def _clusters_per_wave(func: FuncOp, grid: Grid) -> int:
     launch = func.launch
     if func.cooperative:
         return max(grid.clusters, 1)
-    waits = walk(func, SpinOp) or walk(func, MBarrierWaitOp)
+    waits = any(isinstance(op, SpinOp | MBarrierWaitOp) for op in walk(func, Op))
     return max((RESIDENT if waits else LANES // launch.threads) // launch.cluster, 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,9 +25,13 @@ class Grid:
 
     def __init__(self, launch: Launch, symbols: Mapping[str, int], traffic: Traffic | None) -> None:
         self.launch, self.symbols, self.traffic = launch, symbols, traffic
-        self.shape = tuple(int(evaluate(extent, symbols)) for extent in launch.grid)
+        self.shape = tuple(max(int(evaluate(extent, symbols)), 0) for extent in launch.grid)
         self.clusters = math.prod(self.shape)
-        self.order = Ordering(self.clusters * launch.cluster, launch.threads)
+        self.blocks = self.clusters * launch.cluster
+
+    @cached_property
+    def order(self) -> Ordering:
+        return Ordering(self.blocks, self.launch.threads)
 
     def describe_block(self, block: int) -> str:
         cluster, rank = divmod(int(block), self.launch.cluster)
@@ -35,8 +40,8 @@ class Grid:
 
     def describe(self, agent: int) -> str:
         block = int(agent) >> SLOT_BITS
-        if block >= self.order.blocks:
-            return self.order.streams[block - self.order.blocks]
+        if block >= self.blocks:
+            return self.order.streams[block - self.blocks]
         return f"thread {_point(agent & SLOT, self.launch.block)} of {self.describe_block(block)}"
 
 
@@ -101,13 +106,13 @@ class Wave:
                 threads = threads[~same]
 
     def groups(self, mask: Mask, size: int) -> Mask:
-        """`mask` by block, aligned run of `size` threads, and thread."""
+        """Which aligned runs of `size` threads have a lane of `mask`, by block and run."""
         rows = mask.reshape(-1, self.threads)
         if self.threads % size:
             padded = np.zeros((len(rows), self.threads + -self.threads % size), bool)
             padded[:, : self.threads] = rows
             rows = padded
-        return rows.reshape(len(rows), -1, size)
+        return np.asarray(rows.reshape(len(rows), -1, size).any(2))
 
     def ungroup(self, groups: Mask, size: int) -> Mask:
         """The lanes of the runs of `size` threads that `groups` marks, by block and run."""
@@ -115,7 +120,7 @@ class Wave:
 
     def whole(self, lanes: Lanes, size: int) -> Mask:
         """Which runs of `size` threads are among `lanes`. It is a fault if one is only in part."""
-        present: Mask = self.groups(lanes.mask, size).any(2)
+        present = self.groups(lanes.mask, size)
         if not lanes.full:
             absent = self.ungroup(present, size) & ~lanes.mask
             if absent.any():

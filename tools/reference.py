@@ -46,7 +46,7 @@ def _dialect(dialect: Dialect) -> Iterator[str]:
     yield f"# The {dialect.name} dialect"
     yield from _prose(sys.modules[f"fuser.dialects.{dialect.name}"])
     yield "In a syntax line, `$name` is a field, and a part in braces may be left out."
-    described = {Op}
+    described: set[type] = {Op}
     for kind in dialect.operations:
         assert issubclass(kind, Op)
         yield f"## `{kind.name}`"

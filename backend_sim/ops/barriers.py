@@ -26,7 +26,7 @@ class BlockBarriers:
         wave = self.wave
         warps = wave.whole(lanes, WARP)
         if threads == WARP:
-            for warp in warps.any(0).nonzero()[0]:
+            for warp in np.flatnonzero(warps.any(0)):
                 self._open(warps & (np.arange(warps.shape[1]) == warp))
             return
         firsts = np.broadcast_to(ids, wave.size).reshape(-1, wave.threads)[:, ::WARP]

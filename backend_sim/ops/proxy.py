@@ -21,7 +21,7 @@ from fuser.dialects.op import Op
 
 def swizzle(addresses: Ints, span: int) -> Ints:
     """XORs bits 7 and up of each address into bits 4 and up: 1, 2 or 3 of them, by `span`."""
-    return addresses ^ (addresses >> 7 & max(span // CHUNK - 1, 0)) << 4
+    return np.asarray(addresses ^ (addresses >> 7 & max(span // CHUNK - 1, 0)) << 4)
 
 
 class Chunks:
@@ -52,7 +52,7 @@ class Chunks:
                 problem = f"{reader} reads {buffer.element(cell)}, which {writer} wrote"
                 raise SanitizerError(f"missing proxy fence: {problem} with an ordinary op")
         wave[Visits].add(op, [self.place], [agent])
-        return self._table.take(self._rows, 0)
+        return np.take(self._table, self._rows, 0)
 
     def write(self, op: Op, values: NDArray[Any], thread: int, agent: int) -> None:
         """Starts a write, which no one may look at who does not know `agent` to be done with it."""

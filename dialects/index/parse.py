@@ -60,6 +60,8 @@ def _parse_product(parser: AttrParser) -> Expr:
             value *= factor
         elif word := parser.parse_optional_keyword_in(("floordiv", "mod")):
             divisor = _parse_atom(parser)
+            _check_width(parser, divisor)
+            _check_width(parser, value)
             if divisor.hi < 1:
                 parser.raise_error(f"the divisor `{divisor}` is not positive")
             value = value % divisor if word == "mod" else value // divisor
@@ -80,7 +82,14 @@ def parse_expr(parser: AttrParser) -> Expr:
         parts.append(_parse_product(parser) * (1 if sign == "+" else -1))
         count += len(parts[-1].terms)
         _check_terms(parser, count)
-    return total(parts) if len(parts) > 1 else parts[0]
+    value = total(parts) if len(parts) > 1 else parts[0]
+    _check_width(parser, value)
+    return value
+
+
+def _check_width(parser: AttrParser, value: Expr) -> None:
+    if any(not -(2**63) <= factor < 2**63 for _, factor in value.terms):
+        parser.raise_error("an index has 64 bits")
 
 
 def _parse_comparison(parser: AttrParser) -> Expr:

@@ -62,6 +62,8 @@ class AllocOp(Op):
         )
         fixed = isinstance(array.size, Const)
         self.check(fixed or array.memory == "global", f"a {array.memory} buffer has a fixed size")
+        symbolic = all(v.hint is not None for v in array.size.vars)
+        self.check(symbolic, "the size of a global buffer can depend only on symbols")
         self.check(not self.zeroed or array.memory == "global", "only a global buffer is zeroed")
         self.check(self.swizzle in (0, 32, 64, 128), "a swizzle spans 32, 64 or 128 bytes")
 

@@ -90,6 +90,7 @@ class WaitOp(Op):
 
     def verify_(self) -> None:
         self.check(self.pending >= 0, "cannot leave fewer than no groups")
+        self.check(self.pending < 2**31, "counts groups in 32 bits")
 
 
 class SpinOp(MemoryOp):

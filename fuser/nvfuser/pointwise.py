@@ -74,7 +74,9 @@ _FAMILIES: dict[tuple[int, Rule], dict[str, Function]] = {
     },
     (1, promote): {
         **_numpy("isfinite isinf isnan isneginf isposinf logical_not signbit"),
-        **dict.fromkeys(("real", "set", "segment_set"), np.copy),
+        "real": np.copy,
+        "set": np.copy,
+        "segment_set": np.copy,
         "isreal": lambda x: np.ones_like(x, bool),
     },
     (1, _integral): {"bitwise_not": np.invert},
@@ -153,7 +155,8 @@ def where(condition: Any, x: Any, y: Any) -> Any:
 
 def clamp(arg: Any, min: Any = None, max: Any = None) -> Any:
     dtype = promote([x for x in (arg, min, max) if x is not None])
-    return np.clip(*(x if x is None else dtypes.cast(x, dtype) for x in (arg, min, max)))
+    low, high = (x if x is None else dtypes.cast(x, dtype) for x in (min, max))
+    return dtypes.cast(arg, dtype).clip(low, high)
 
 
 def threshold(arg: Any, threshold: Any, value: Any) -> Any:

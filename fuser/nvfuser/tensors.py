@@ -195,7 +195,7 @@ def randn_like(arg: Any, *, rng_seed: Any = None, rng_offset: Any = None) -> Any
 
 def _axes(arg: Any, dims: Any) -> tuple[int, ...]:
     """No axes at all mean every axis."""
-    everything = dims is None or (np.iterable(dims) and not len(dims))
+    everything = dims is None or dims in ([], ())
     return normalize_axis_tuple(range(arg.ndim) if everything else dims, arg.ndim)
 
 

@@ -81,6 +81,7 @@ TOO_BIG = {
     "at most 100000 ops": lambda: in_kernel("kernel.barrier block\n" * limits.MAX_OPS),
     "at most 64 axes": lambda: f"tensor.kernel @f(%x: !tensor.array<{[1] * 65}, f32>) {{}}",
     "nest at most 64 deep": lambda: in_kernel("kernel.if true {" * 5000),
+    "an index has 64 bits": lambda: index("tid.x * 4294967296 * 4294967296"),
     "brackets nest": lambda: index("(" * 5000),
     "nested too deeply": lambda: index("- " * 5000 + "1"),
     "at most 64 factors": lambda: index("tid.x * " * 5000 + "1"),

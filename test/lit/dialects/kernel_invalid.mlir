@@ -248,3 +248,9 @@ kernel.func @f() grid [2, 1, 1] block [64, 1, 1] {
   // CHECK: error: kernel.combine: needs an owner to be serial
   kernel.combine [sum] (%own) over [bid.x] serial
 }
+
+// -----
+kernel.func @f() grid [4, 1, 1] block [32, 1, 1] {
+  // CHECK: error: kernel.alloc: the size of a global buffer can depend only on symbols
+  %parts = kernel.alloc : !tensor.array<[bid.x + 1], f32>
+}
