@@ -16,6 +16,7 @@ CLEAN_UP = (
     "tensor.remove_empty_arrays",
     "tensor.remove_unit_reductions",
     "tensor.expand_matmuls",
+    "tensor.narrow_matmuls",
     "tensor.expand_scans",
     "tensor.expand_scatters",
     "tensor.split_concats",
@@ -34,6 +35,7 @@ CLEAN_UP = (
 TO_ITERDOMAIN = (
     *CLEAN_UP,
     "tensor.segment",
+    "tensor.write_concat_parts",
     "tensor.lower_to_iterdomain",
     "iterdomain.auto_schedule",
     "iterdomain.split_launches",
@@ -58,6 +60,7 @@ DEFAULT = (
     "kernel.apply_swizzles",
     "kernel.allocate_shared",
     "kernel.insert_syncs",
+    "kernel.insert_proxy_fences",
     "kernel.specialize_warps",
     "kernel.hoist_scalars",
 )
@@ -70,6 +73,7 @@ AUTOMATIC_ONLY = (
     "tensor.fuse_max_sum_exp",
     "tensor.fuse_mean_var",
     "tensor.unroll_short_reductions",
+    "tensor.write_concat_parts",
     "iterdomain.auto_schedule",
 )
 """The modules above that change axes or reductions, which a manual schedule must see intact."""

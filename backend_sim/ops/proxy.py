@@ -35,15 +35,21 @@ class Chunks:
         self._rows, self._table = positions // width, buffer.data.reshape(-1, width)
         self._cells = buffer.cells(positions, width)
 
-    def read(self, op: Op, threads: Ints, agent: int) -> NDArray[Any]:
-        """Starts a read, for `threads`, that lasts until they know `agent` to be done with it."""
+    def read(self, op: Op, threads: Ints, agent: int, used: Any = None) -> NDArray[Any]:
+        """Starts a read, for `threads`, that lasts until they know `agent` to be done with it.
+
+        If a mask says which elements are `used`, the others need not be defined.
+        """
         buffer, cells, wave = self.buffer, self._cells, self.buffer.wave
         assert buffer.region.shadow
         try:
             stamps = buffer.region.shadow.read_async(cells, threads, agent)
         except Race as race:
             raise buffer.explain(race, "reads") from None
-        buffer.check_defined(cells, threads[0])
+        if used is not None:
+            used = used.reshape(cells.shape[1], -1)
+            used = used[:, np.arange(len(cells)) * used.shape[1] // len(cells)].T
+        buffer.check_defined(cells if used is None else cells[used], threads[0])
         if stamps[0] < ASYNCHRONOUS:
             unfenced = wave[ProxyFences].uncovered(stamps[stamps < ASYNCHRONOUS], threads)
             if len(unfenced):

@@ -147,7 +147,9 @@ def _store(op: TmaStoreOp, compiler: Compiler) -> Step:
             box, (reader, writer) = Box(transfer, strand, lane, "writes"), wave[Stores][lane]
             wave.order.tick(op)
             chunks = box.chunks(lane // wave.threads, "reads")
-            box.store(chunks.read(op, wave.agents[lane : lane + 1], reader), writer)
+            used = np.zeros(transfer.box, bool)
+            used[*box.inside] = True
+            box.store(chunks.read(op, wave.agents[lane : lane + 1], reader, used), writer)
             wave[Queues].start("bulk", np.array([lane]), reader)
 
     return step

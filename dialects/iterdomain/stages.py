@@ -142,7 +142,10 @@ class StageOp(Op):
                 isinstance(op, ScalarOp | ReadOp | WriteOp | YieldOp), f"cannot hold {op.name}"
             )
             assert isinstance(op, Op)
-            for v in (v for e in op.exprs() for v in e.vars):
+            source = op.source.owner if isinstance(op, ReadOp) else None
+            # A stage may keep a derived axis, which its reader then derives too.
+            shared = source.keeps if isinstance(source, StageOp) else ()
+            for v in (v for e in op.exprs() if e not in shared for v in e.vars):
                 op.check(v in known or v.hint is not None, f"`{v}` is not in the stage's domain")
             known.update(op.declares())
 

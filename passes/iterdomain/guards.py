@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fuser.dialects.index import TRUE, Expr, Var, all_of, less, substitute
+from fuser.dialects.index import TRUE, Expr, Var, all_of, less
 from fuser.dialects.iterdomain.stages import PARALLEL_KINDS
 from fuser.dialects.kernel.control import Launch, extent_of
 from fuser.passes.iterdomain import axes
@@ -22,13 +22,9 @@ def in_range(stage: Stage, axis: Var, launch: Launch) -> Expr:
     return all_of([less(-1, value), less(value, extent_of(axis))])
 
 
-def reads_own_point(reader: Stage, read: Value) -> bool:
+def reads_own_point(read: Value) -> bool:
     """Whether `read` is unmasked, and at the reader's own value of each of the source's axes."""
-    own = reader.axis_values()
-    return read.mask is TRUE and all(
-        e is axis or substitute(e, own) is own.get(axis)
-        for e, axis in zip(read.index, read.stage.keeps, strict=True)
-    )
+    return read.mask is TRUE and read.index == read.stage.keeps
 
 
 def fills(stage: Stage, axis: Var) -> bool:

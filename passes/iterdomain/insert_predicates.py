@@ -71,7 +71,7 @@ def _is_harmless(stage: Stage, split: SplitOp, zeros: Zeros) -> bool:
     sources = {*needs(split), *(axis for step in steps for axis in step.inputs)}
     is_kept = split.axis in stage.kept_axes
     for read in stage.reads:
-        if read.stage not in zeros or not guards.reads_own_point(stage, read):
+        if read.stage not in zeros or not guards.reads_own_point(read):
             return False
         unrelated = sources.isdisjoint(read.stage.keeps)
         if split not in zeros[read.stage] and not (unrelated and is_kept and stage.reducers):

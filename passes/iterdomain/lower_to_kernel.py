@@ -98,7 +98,7 @@ class _Lowering:
             return
         storage.check()
         one_turn = any(
-            loop == (loop.axis, "serial") and loop.extent is ONE
+            loop.kind in ("serial", "unroll") and loop.extent is ONE
             for loop in stage.loops[: stage.depth]
         )
         if stage.buffers > 1 and not shared and not one_turn:

@@ -17,7 +17,9 @@ from fuser.dialects.index import (
     conjuncts,
     stride_of,
     substitute,
+    total,
 )
+from fuser.dialects.iterdomain.axes import MergeOp
 from fuser.dialects.iterdomain.stages import Loop
 from fuser.dialects.kernel.control import Launch, extent_of
 from fuser.dialects.kernel.memory import AtomicOp, LoadOp, StoreOp
@@ -30,11 +32,6 @@ from fuser.passes.iterdomain.stage import Stage
 from fuser.passes.iterdomain.storage import Storage
 from fuser.passes.iterdomain.values import Value
 from fuser.passes.kernel.emitter import Emitter
-
-
-def _offset(access: Value) -> Expr:
-    assert access.stage.array is not None
-    return access.stage.array.offset(access.index)
 
 
 class Statement:
@@ -132,7 +129,7 @@ class Statement:
         if source.array is None:
             index = self._named(self.storage[source].locate(self.stage, read))
             return self.emit.add(LoadOp(buffer, index, mask)).result
-        return self.emit.add(LoadOp(buffer, self._lowered(_offset(read)), mask)).result
+        return self.emit.add(LoadOp(buffer, self._address(read), mask)).result
 
     def _is_defined_throughout(self, read: Value) -> bool:
         """Whether a computation may read this past the end of its axes, with no mask."""
@@ -145,7 +142,7 @@ class Statement:
                 axis in self.axes and self.axes[axis].lo >= 0 and self.axes[axis].hi <= axis.hi
                 for axis in self.storage[source].axes
             )
-            and guards.reads_own_point(self.stage, read)
+            and guards.reads_own_point(read)
         )
 
     def _store(self, value: SSAValue, buffer: SSAValue, index: Expr, via: str) -> None:
@@ -153,14 +150,35 @@ class Statement:
         stage, store = self.stage, self.emit.add(StoreOp(value, buffer, index, via))
         far = [access for access in (*stage.writes, *stage.reads) if access.stage.array]
         if via == "tma" and far:
-            strides = (stride_of(_offset(far[0]), axis) for axis in stage.domain)
-            store.strides = tuple(ZERO if s is None else s for s in strides)
-            store.coordinates = tuple(map(self._lowered, stage.domain))
-            store.shape = tuple(map(extent_of, stage.domain))
+            view = self._view(far[0])[0]
+            store.strides, store.shape = tuple(view.values()), tuple(map(extent_of, view))
+            store.coordinates = tuple(map(self._lowered, view))
+
+    def _view(self, access: Value) -> tuple[dict[Var, Expr], Expr]:
+        """The stride of an access to an argument along each axis, and the rest of its offset.
+
+        Axes that the stage merges count as one where their strides allow, which spares a division.
+        """
+        assert access.stage.array is not None
+        offset, view = access.stage.array.offset(access.index), {}
+        for axis in self.stage.domain:
+            stride = stride_of(offset, axis)
+            even = stride is not None and all(v.hint is not None for v in stride.vars)
+            view[axis] = stride if even and stride is not None else ZERO
+        rest = offset - total(axis * stride for axis, stride in view.items())
+        for step in self.stage.transforms:
+            merges = isinstance(step, MergeOp) and step.outer in view and step.inner in view
+            if merges and view[step.inputs[0]] is view[step.inputs[1]] * extent_of(step.inputs[1]):
+                view[step.outputs[0]] = [view.pop(axis) for axis in step.inputs][-1]
+        return view, rest
+
+    def _address(self, access: Value) -> Expr:
+        view, rest = self._view(access)
+        return self._lowered(rest + total(axis * stride for axis, stride in view.items()))
 
     def _write(self, write: Value, owns: Expr) -> None:
         value, buffer = self.results[write.args[0]], self.buffers[write.stage][0]
-        index = self._lowered(_offset(write))
+        index = self._address(write)
         with self.emit.when(all_of([owns, self._lowered(write.mask)])):
             if write.detail:
                 self.emit.add(AtomicOp(write.detail, value, buffer, index))

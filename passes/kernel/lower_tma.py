@@ -276,7 +276,9 @@ def _span(block: Block, inner: Sequence[Op]) -> list[Op]:
 
 def _shared_block(alloc: AllocOp) -> Block:
     """The innermost block that holds all accesses of a buffer."""
-    first, *others = ([op.parent for op in (user, *ancestors(user))] for user in users(alloc.result))
+    first, *others = (
+        [op.parent for op in (user, *ancestors(user))] for user in users(alloc.result)
+    )
     return next(block for block in first if block and all(block in blocks for blocks in others))
 
 

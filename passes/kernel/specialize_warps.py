@@ -97,7 +97,7 @@ def _specialize(func: FuncOp, fills: Sequence[IfOp]) -> None:
         op.detach()
         _confine_barriers(op, old.threads)
 
-    taken, given = _registers(func, old.threads, new.threads)
+    taken, given = _registers(func, old.threads, new.threads) if extra == WARPGROUP else ([], [])
     roles = IfOp(working, [*taken, *work], [*given, *_elect(producer, elected)])
     if epilogue:
         func.body.insert_op_before(roles, epilogue[0])
@@ -160,7 +160,7 @@ def _registers(func: FuncOp, consumers: int, threads: int) -> tuple[list[Op], li
     """What consumers and producer do about registers, if wgmma is short of them."""
     func.resident = max(func.resident, 1)
     each = REGISTERS // (func.resident * threads) // 8 * 8
-    if threads != consumers + WARPGROUP or not walk(func, WgmmaOp) or each >= CONSUMER_REGISTERS:
+    if threads != consumers + WARPGROUP or each >= CONSUMER_REGISTERS:
         return [], []
     spare = each * threads - PRODUCER_REGISTERS * WARPGROUP
     count = min(spare // consumers // 8 * 8, CONSUMER_REGISTERS)

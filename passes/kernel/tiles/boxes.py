@@ -107,7 +107,7 @@ class Copy:
         return separate(e, zeros(self.covered), self.covered)
 
     def _axes(self) -> list[_Axis]:
-        """The view's axes from the slowest in memory on. Those that a tile wraps around merge."""
+        """The view's axes from the slowest in memory on."""
         store = self.store
         given = map(_Axis, store.shape, store.strides, store.coordinates)
         real = [a for a in given if a.stride is not ZERO and a.extent is not ONE]
@@ -119,14 +119,7 @@ class Copy:
             real.append(
                 _Axis(expr(rest.hi // rest.divisor + 1), expr(rest.divisor), rest // rest.divisor)
             )
-        axes: list[_Axis] = []
-        for axis in sorted(real, key=lambda axis: (axis.stride is ONE, -estimate(axis.stride))):
-            adjacent = axes and axes[-1].stride is axis.stride * axis.extent
-            if adjacent and self._separate(axis.coordinate) is None:
-                outer = axes.pop()
-                axis.coordinate += outer.coordinate * axis.extent
-                axis.extent *= outer.extent
-            axes.append(axis)
+        axes = sorted(real, key=lambda axis: (axis.stride is ONE, -estimate(axis.stride)))
         if not axes or axes[-1].stride is not ONE:
             self.refuse(f"it has an axis of stride 1; its strides are {list(store.strides)}")
         return axes

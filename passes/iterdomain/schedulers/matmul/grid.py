@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fuser.dialects.index import Expr, Var, divides
-from fuser.dialects.kernel.control import extent_of, position
+from fuser.dialects.kernel.control import extent_of
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedule import Stage
 from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, Run, depth, extent
@@ -71,7 +71,7 @@ class Grid:
         self.products, self.epilogue = list(problem.products), list(problem.epilogue)
         self.rank: Var | None = None
         self.part: Var | None = None
-        self._numbers: dict[Run, tuple[Var, int]] = {}
+        self._numbers: dict[Run, Var] = {}
         first_steps = self._cut_depth(self.products[0], tile[2], parts)
         if parts > 1 and finish == "launch":
             self._finish_later(first_steps)
@@ -102,18 +102,12 @@ class Grid:
 
         Of a side that the value does not run along, it takes on just the number of the tile.
         """
-        used, domain, numbers = values.variables([value]), [*self.problem.batch], {}
-        for run, (number, length) in self._numbers.items():
-            if used.isdisjoint(run):
-                domain.append(number)
-                numbers[number] = position(run) // length
-            else:
-                domain += run
+        used, domain = values.variables([value]), [*self.problem.batch]
+        for run, number in self._numbers.items():
+            domain += [number] if used.isdisjoint(run) else run
         if not used.isdisjoint(summed := depth(readers[0])):
             domain += summed
         (cache,) = self.schedule.cache_reads(readers, [value], "shared", domain)
-        for reader in readers:
-            reader.substitute(numbers)
         self.schedule.transform_like(readers[0], [cache])
         return Loops(cache)
 
@@ -128,7 +122,7 @@ class Grid:
         outer, inner = loops.split(loops.merge(*run), side * blocks)
         if blocks > 1:
             self.rank, inner = loops.split(inner, side)
-        self._numbers[run] = outer, side * blocks
+        self._numbers[run] = outer
         return outer, inner
 
     def _finish_later(self, steps: Run) -> None:

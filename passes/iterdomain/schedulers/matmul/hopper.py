@@ -18,6 +18,7 @@ from fuser.passes.iterdomain.values import Value
 
 
 def apply(problem: Problem, plan: Plan) -> None:
+    problem.schedule.resident = 1
     hopper = _Hopper(problem, plan)
     for access, slots in plan.slots.items():
         if isinstance(access, Value):
