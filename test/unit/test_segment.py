@@ -156,6 +156,13 @@ def test_many_siblings_share_their_reads():
     assert 1 < launches(module) <= 5
 
 
+def test_small_unrelated_results_share_a_launch():
+    def fn(x, a, b):
+        return a * 2, softmax(x), b + 1
+
+    assert launches(segment(fn, randn(M, N), randn(N), randn(3, 5))) == 2
+
+
 def test_a_long_chain_is_cut_into_few_kernels():
     def fn(x):
         for _ in range(400):

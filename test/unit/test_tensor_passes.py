@@ -117,6 +117,16 @@ def test_thin_matmuls(shape):
     assert "tensor.matmul %" not in text
 
 
+def test_a_matmul_of_widened_halves():
+    def fn(a, b):
+        return a.astype(np.float32) @ b.astype(np.float32).T
+
+    a, b = randn(2, 3, 40, dtype=np.float16), randn(5, 40, dtype=np.float16)
+    _, (product,), text = run("narrow-matmuls", fn, a, b)
+    assert_close(product, a.astype(float) @ b.T, reduction=40)
+    assert "tensor.cast" not in text
+
+
 @pytest.mark.parametrize("length", [2, 16, 17, 256, 300])
 def test_scans(length):
     def fn(x):
@@ -153,6 +163,20 @@ def test_a_concat_of_many_parts():
     before, after, text = run("split-concats", fn, randn(3))
     assert_same_bits(before, after)
     assert text.count("tensor.concat") == 4
+
+
+@pytest.mark.parametrize(
+    ("fn", "writes"),
+    [
+        (lambda x: np.concatenate([np.exp(x), x[:, :16], -x], 1).astype(np.float16), 3),
+        (lambda x: np.stack([x, x * 2]).transpose(1, 0, 2).reshape(-1, 40), 2),
+        (lambda x: np.stack([x, x * 2], -1).reshape(3, 40), 1),
+    ],
+)
+def test_a_stored_concat(fn, writes):
+    before, after, text = run("clean-up,segment,write-concat-parts", fn, randn(3, 20))
+    assert_same_bits(before, after)
+    assert text.count("tensor.write") == writes
 
 
 def test_softmax_is_one_reduction_and_no_division():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
 from xdsl.ir import SSAValue
@@ -14,7 +15,7 @@ from fuser.dialects.tensor.views import ViewOp
 from fuser.passes.tensor.graph import size_in_bytes
 from fuser.passes.tensor.segmentation.cost import ARRAY_SIZE, LAUNCH, MAX_SIZE, measure, time
 from fuser.passes.tensor.segmentation.in_place import reads_in_step
-from fuser.passes.tensor.segmentation.legality import Legality, may_share_domain
+from fuser.passes.tensor.segmentation.legality import Legality, is_pointwise, may_share_domain
 from fuser.passes.tensor.segmentation.plan import Group, Plan
 
 MAX_PARTNERS = 6
@@ -22,7 +23,7 @@ MAX_PARTNERS = 6
 
 
 def fuse(plan: Plan) -> None:
-    """Tries everything at once, then the pairs that share most data, then small look-alikes."""
+    """Tries everything at once, then the pairs that share most data, then those that are small."""
     fusion = _Fusion(plan)
     groups = plan.order.sorted()
     small = sum(len(group.ops) for group in groups) <= 4 * MAX_SIZE
@@ -30,6 +31,7 @@ def fuse(plan: Plan) -> None:
         fusion.merge_neighbours()
         fusion.merge_crowds()
         fusion.merge_alike()
+        fusion.merge_leftovers()
 
 
 class _Fusion:
@@ -83,6 +85,17 @@ class _Fusion:
                 union = self.merge([waiting.pop(key), latest]) if key in waiting else None
                 if union is None:
                     waiting[key] = latest
+
+    def merge_leftovers(self) -> None:
+        """Joins unrelated elementwise groups, unless other calls share their kernels."""
+        groups = self.plan.order.sorted()
+        keys = {
+            g: self.plan.key(g) for g in groups if is_pointwise(g) and not self._stands_alone(g)
+        }
+        calls, last = Counter(keys.values()), None
+        for group in (group for group, key in keys.items() if calls[key] == 1):
+            is_short = last is not None and min(map(self._time, (last, group))) < 2 * LAUNCH
+            last = (self.merge([last, group]) if last and is_short else None) or group
 
     def merge(self, groups: Sequence[Group]) -> Group | None:
         """Replaces two groups, or all, by one, if that is legal and faster."""

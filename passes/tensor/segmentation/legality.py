@@ -18,12 +18,16 @@ class Legality:
         self._known: dict[Hashable, bool] = {}
 
     def allows(self, group: Group) -> bool:
-        if not any(isinstance(op, ReduceOp | MatmulOp) for op in group.ops):
+        if is_pointwise(group):
             return True
         plan, key = self._plan, self._plan.key(group)
         if key not in self._known:
             self._known[key] = fits(plan.outline(group, "candidate", plan.buffers(group)))
         return self._known[key]
+
+
+def is_pointwise(group: Group) -> bool:
+    return not any(isinstance(op, ReduceOp | MatmulOp) for op in group.ops)
 
 
 def may_share_domain(groups: Sequence[Group]) -> bool:
