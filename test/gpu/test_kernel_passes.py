@@ -130,6 +130,12 @@ def test_both_sides_of_a_concatenation_are_vectorized(run, split):
     assert low.widths == ([4, 4, 4] if split == 64 else [2, 2, 4, 4])
 
 
+def test_a_masked_lane_spares_an_element_that_another_lane_reads(run):
+    x = integers(64)
+    body = move("x[tid.x * 2 + v floordiv 2]", "y[tid.x * 4 + v]", "v mod 2 < 1")
+    run(lanes(4, body), np.stack([x, 0 * x], -1).ravel(), x=x)
+
+
 def test_a_gathered_row_is_vectorized(run):
     table, ids = integers(5, 128), np.array([4, 0, 9, 2])
     body = "%id = kernel.load %ids[bid.x] scalar.bind %id as row in [-100, 100]\n"

@@ -27,6 +27,7 @@ class Access:
     guard: Expr
     base: Expr
     offsets: tuple[int, ...]
+    is_masked_by_lane: bool
 
     @property
     def start(self) -> Expr:
@@ -63,7 +64,8 @@ def accesses_in(loop: ForOp) -> list[Access]:
             base = first - dict(first.terms).get(ONE, 0)
             if (offset := op.index - base).vars <= {v}:
                 offsets = (int(evaluate(offset, {v.name: lane})) for lane in range(v.hi + 1))
-                yield Access(op, op.buffer, guard, base, tuple(offsets))
+                by_lane = isinstance(op, LoadOp) and v in op.mask.vars
+                yield Access(op, op.buffer, guard, base, tuple(offsets), by_lane)
 
     found, ops = list(visit(loop.body, TRUE)), walk(loop, MemoryOp)
     for buffer in written_in(loop):
@@ -98,9 +100,18 @@ def windows_of(accesses: Sequence[Access]) -> Iterator[Window]:
                 clusters.append([])
             clusters[-1].append(access)
         for cluster in clusters:
-            offsets = {offset for access in cluster for offset in access.offsets}
-            if len(offsets) == max(offsets) - min(offsets) + 1:
-                yield Window(cluster, cluster[0].start, len(offsets))
+            yield from _windows(cluster)
+
+
+def _windows(cluster: Sequence[Access]) -> Iterator[Window]:
+    """A masked lane fills its element with 0, so no other lane may use that element."""
+    offsets = [offset for access in cluster for offset in access.offsets]
+    size = len(set(offsets))
+    if cluster[0].is_masked_by_lane and size < len(offsets):
+        for access in cluster if len(cluster) > 1 else ():
+            yield from _windows([access])
+    elif size == max(offsets) - min(offsets) + 1:
+        yield Window(cluster, cluster[0].start, size)
 
 
 def pieces(ends: Sequence[Place], count: int) -> list[tuple[int, int]]:
