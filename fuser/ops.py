@@ -15,7 +15,7 @@ from fuser.tracing import creation, indexing, trace
 from fuser.tracing.elementwise import apply
 from fuser.tracing.promotion import as_operand, as_tracer, as_value, dtype_from, loop_dtypes
 from fuser.tracing.session import ACTIVE, builder, conform
-from fuser.tracing.size import as_shape
+from fuser.tracing.size import as_shape, checked_shape
 from fuser.tracing.stand_in import call, implements
 from fuser.tracing.tracer import Tracer
 
@@ -97,7 +97,7 @@ def _random(draw: Callable[..., Any], shape: Any, seed: Any, offset: Any, dtype:
         if word.place.dtype.kind not in "iu":
             raise TypeError(f"a seed and an offset are integers, not {word.dtype}")
         state.append(b.reshape(conform(as_value(word, I64), as_shape([1] * word.ndim)), []))
-    return Tracer(draw(b, creation.checked_shape(shape), result, *state))
+    return Tracer(draw(b, checked_shape(shape), result, *state))
 
 
 @_op

@@ -1,7 +1,7 @@
 """The tensor dialect says what is computed: pure SSA on whole arrays.
 
-Broadcasts and casts are explicit. An extent is a constant or an expression of symbols. A layout
-matters only on a function's arguments and results.
+Broadcasts and casts are explicit. An extent is a constant, or an expression of symbols that is at
+least 1 in every call. A layout matters only on a function's arguments and results.
 """
 
 from xdsl.ir import Dialect

@@ -8,21 +8,14 @@ from typing import Any
 import numpy as np
 
 from fuser.dialects.dtypes import F64, I64
-from fuser.dialects.index import ceildiv, maximum
+from fuser.dialects.index import ceildiv
 from fuser.tracing.elementwise import fit
 from fuser.tracing.promotion import as_tracer, dtype_from
-from fuser.tracing.session import builder, is_less
-from fuser.tracing.size import Size, as_expr, as_shape
+from fuser.tracing.session import as_extent, builder
+from fuser.tracing.size import Size, as_expr, checked_shape
 from fuser.tracing.stand_in import IMPLEMENTATIONS, implements
 from fuser.tracing.storage import Storage
 from fuser.tracing.tracer import Tracer
-
-
-def checked_shape(shape: Any) -> tuple[Any, ...]:
-    extents = as_shape(shape)
-    if any(is_less(extent, 0) for extent in extents):
-        raise ValueError("an extent cannot be negative")
-    return tuple(maximum(extent, 0) for extent in extents)
 
 
 @implements(np.full)
@@ -56,7 +49,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> An
     by, span = int(step), as_expr(stop) - as_expr(start)
     if by == 0:
         raise ValueError("the step cannot be zero")
-    values: Any = Tracer(builder().iota([maximum(ceildiv(span if by > 0 else -span, abs(by)), 0)]))
+    values: Any = Tracer(builder().iota([as_extent(ceildiv(span if by > 0 else -span, abs(by)))]))
     values = values if by == 1 else values * by
     values = values if as_expr(start) == 0 else values + start
     return values.astype(I64.numpy if dtype is None else dtype)

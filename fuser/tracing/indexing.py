@@ -15,7 +15,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import BOOL, I32, I64
-from fuser.dialects.index import ONE, ZERO, Expr, ceildiv, estimate, maximum, product
+from fuser.dialects.index import ONE, ZERO, Expr, ceildiv, estimate, product
 from fuser.dialects.reducers import REDUCERS
 from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.tensor.composite import keep_last, wrap_index
@@ -24,6 +24,7 @@ from fuser.tracing.elementwise import apply, fit
 from fuser.tracing.promotion import as_operand, as_tracer, as_value, check_cast, is_array, widen
 from fuser.tracing.session import (
     Shape,
+    as_extent,
     broadcast,
     broadcast_shapes,
     builder,
@@ -143,10 +144,8 @@ def _resolve(item: slice, extent: Expr) -> tuple[Expr, int, Expr]:
 
     first, last = (low, high) if step > 0 else (high, low)
     start, stop = clamp(item.start, first), clamp(item.stop, last)
-    count = ceildiv(stop - start if step > 0 else start - stop, abs(step))
-    if is_less(count, 1):
-        return ZERO, 1, ZERO
-    return start, step, maximum(count, 0) if count.lo < 0 else count
+    count = as_extent(ceildiv(stop - start if step > 0 else start - stop, abs(step)))
+    return (ZERO, 1, ZERO) if count is ZERO else (start, step, count)
 
 
 def _select(x: Tracer, key: Any) -> _Selection:

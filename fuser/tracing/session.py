@@ -12,7 +12,7 @@ from typing import Any
 from xdsl.ir import SSAValue
 
 from fuser.dialects.errors import IRError, TraceError
-from fuser.dialects.index import ONE, Const, Expr, equal, estimate, less
+from fuser.dialects.index import ONE, ZERO, Const, Expr, equal, estimate, less, maximum
 from fuser.dialects.op import location
 from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.types import Array
@@ -114,6 +114,13 @@ def pin(size: Expr) -> int:
     """The value of `size` in this call, which the program then requires."""
     _rely_on(equal(size, estimate(size)))
     return estimate(size)
+
+
+def as_extent(size: Expr) -> Expr:
+    """`max(size, 0)` as an extent, which is the constant 0 or else positive in every call."""
+    if is_less(size, 1):
+        return ZERO
+    return size if size.lo >= 0 else maximum(size // size.divisor, 1) * size.divisor
 
 
 def _rely_on(condition: Expr) -> None:

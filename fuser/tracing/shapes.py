@@ -14,8 +14,16 @@ from fuser.dialects.dtypes import I64
 from fuser.dialects.index import ONE, ZERO, Expr, estimate, product, row_major
 from fuser.dialects.tensor.builder import shape_of
 from fuser.tracing.promotion import as_tracer, as_value, common_dtype, dtype_from, is_number
-from fuser.tracing.session import broadcast_shapes, builder, conform, is_equal, is_less, spell
-from fuser.tracing.size import as_expr, as_shape, size_of
+from fuser.tracing.session import (
+    as_extent,
+    broadcast_shapes,
+    builder,
+    conform,
+    is_equal,
+    is_less,
+    spell,
+)
+from fuser.tracing.size import as_shape, checked_shape, size_of
 from fuser.tracing.stand_in import IMPLEMENTATIONS, implements
 from fuser.tracing.storage import Storage, unknown_strides
 from fuser.tracing.tracer import Tracer
@@ -43,7 +51,7 @@ def _reshape(a: Any, shape: Any, order: str = "C") -> Any:
         wanted = tuple(n if n in known else size // product(known) for n in wanted)
     if any(estimate(n) < 0 for n in wanted) or not is_equal(product(wanted), size):
         raise ValueError(f"shape {spell(x.place.shape)} cannot become {spell(as_shape(shape))}")
-    return _reshaped(x, wanted)
+    return _reshaped(x, list(map(as_extent, wanted)))
 
 
 @implements(np.ravel)
@@ -105,7 +113,7 @@ def _at_least(rank: int, a: Any) -> Tracer:
 
 @implements(np.broadcast_to)
 def _broadcast_to(array: Any, shape: Any) -> Tracer:
-    return Tracer(as_tracer(array).place.broadcast(as_shape(shape)))
+    return Tracer(as_tracer(array).place.broadcast(checked_shape(shape)))
 
 
 @implements(np.broadcast_arrays)
@@ -177,9 +185,7 @@ def _pairs(values: Any, rank: int) -> list[tuple[Any, Any]]:
 @implements(np.pad)
 def _pad(array: Tracer, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     b, x = builder(), array
-    widths = [(as_expr(p), as_expr(q)) for p, q in _pairs(pad_width, x.ndim)]
-    if any(is_less(width, 0) for pair in widths for width in pair):
-        raise ValueError("a width cannot be negative")
+    widths = [checked_shape(pair) for pair in _pairs(pad_width, x.ndim)]
     if mode == "constant" and is_number(constant_values):
         before, after = ([pair[side] for pair in widths] for side in (0, 1))
         return Tracer(b.pad(x.value, before, after, constant_values))
@@ -228,9 +234,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
 
 def _stretch(x: Tracer, axis: int, count: Any, inner: bool) -> Tracer:
     """`count` copies of each element along `axis` if `inner`, else of the whole axis."""
-    b, shape, n = builder(), x.place.shape, as_expr(count)
-    if is_less(n, 0):
-        raise ValueError("a count cannot be negative")
+    b, shape, (n,) = builder(), x.place.shape, checked_shape([count])
     at = axis + inner
     wide = b.broadcast(
         x.value, (*shape[:at], n, *shape[at:]), [i + (i >= at) for i in range(x.ndim)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from fuser.dialects.index import Const, Expr, expr, maximum, product
 from fuser.tracing import session
-from fuser.tracing.session import Shape, is_equal, is_less
+from fuser.tracing.session import Shape, as_extent, is_equal, is_less
 from fuser.tracing.stand_in import StandIn
 
 _COMPARISONS: dict[object, Callable[[Expr, Expr], bool]] = {
@@ -71,3 +71,11 @@ def as_expr(size: Any) -> Expr:
 def as_shape(shape: Any) -> Shape:
     """A shape as NumPy takes it: one size, or a sequence of them."""
     return tuple(map(as_expr, shape if np.iterable(shape) else [shape]))
+
+
+def checked_shape(shape: Any) -> Shape:
+    """As `as_shape`, for a new array."""
+    sizes = as_shape(shape)
+    if any(is_less(size, 0) for size in sizes):
+        raise ValueError("a size cannot be negative")
+    return tuple(map(as_extent, sizes))

@@ -27,7 +27,16 @@ from fuser.dialects.index import (
 from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.tensor.compute import ScatterOp
 from fuser.dialects.types import array_of
-from fuser.tracing.session import Shape, broadcast, builder, conform, current, is_equal, refusal
+from fuser.tracing.session import (
+    Shape,
+    as_extent,
+    broadcast,
+    builder,
+    conform,
+    current,
+    is_equal,
+    refusal,
+)
 
 Read = Callable[[SSAValue], SSAValue]
 Merge = Callable[[SSAValue, SSAValue], SSAValue]
@@ -112,7 +121,7 @@ class Place:
 
     def windows(self, axis: int, width: int) -> Place:
         """With a new last axis, which steps `width` elements further along `axis`."""
-        extents = [n - (width - 1) if i == axis else n for i, n in enumerate(self.shape)]
+        extents = [as_extent(n - width + 1) if i == axis else n for i, n in enumerate(self.shape)]
         shape = (*extents, const(width))
 
         def read(x: SSAValue) -> SSAValue:

@@ -82,7 +82,7 @@ class _Stages:
                 self._keep(op, self._stage(op, op.label, at, [self.elements.at(op.source, at)]), at)
 
     def _axes(self, op: Op, shape: Sequence[Expr]) -> list[Expr]:
-        if any(extent.lo < 1 for extent in shape):
+        if any(n.hi < 1 or (n.lo < 1 and any(v.lo < 1 for v in n.vars)) for n in shape):
             raise IRError(f"{op.name}: an array may be empty; run remove-empty-arrays", op.where)
         dropped = [self.refine and extent is ONE for extent in shape]
         root = self.schedule.axes.root

@@ -43,6 +43,25 @@ def test_padding_and_joining_at_each_offset():
     check(fn, randn(32))
 
 
+def test_lanes_that_share_an_element_under_different_masks():
+    def fn(x):
+        wide = np.pad(x, 1)
+        return np.stack([x, -x], -1), np.pad(np.repeat(x, 2), 1), wide[2:] + wide[:-2]
+
+    check(fn, randn(48))
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_sizes_at_which_a_slice_becomes_empty(device, dynamic):
+    def fn(x):
+        return x[2:] - x[:-2], x[3:].sum(), ops.arange(x.shape[0] - 3)
+
+    fused = fuser.jit(fn, device=device, dynamic=dynamic)
+    for x in map(randn, (9, 7, 3, 2, 5)):
+        for got, expected in zip(fused(x), fn(x), strict=True):
+            assert_close(got, expected)
+
+
 def test_one_function_on_layout_after_layout(device):
     fused, memory = fuser.jit(lambda x: x + x, device=device), randn(64 * 18 + 2)
     layouts = [(0, 16, 1), (2, 16, 1), (1, 16, 1), (0, 18, 1), (0, 17, 1), (0, 0, 1), (0, 1, 64)]

@@ -91,6 +91,8 @@ class Elements:
             return values.constant(0, dtype)
         if value in self.stored:
             return self._read(value, index, mask)
+        if isinstance(op, views.ReshapeOp):  # Where the mask holds, an axis of extent 1 is at 0.
+            index = tuple(ZERO if n is ONE else i for i, n in zip(index, op.shape, strict=True))
         match op:
             case compute.ConstantOp():
                 return values.constant(op.value, dtype)
