@@ -109,5 +109,5 @@ def _holds(wide: DType, narrow: DType) -> bool:
         return narrow.kind != "f" and lowest <= low and high <= highest
     if narrow.kind == "f":
         return wide.size > narrow.size
-    odd = 2 ** (8 * narrow.size) - 1
+    odd = (1 << 8 * narrow.size) - 1
     return wide.round(odd) == odd

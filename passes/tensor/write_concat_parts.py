@@ -17,7 +17,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from fuser.dialects.index import ZERO, estimate
+from fuser.dialects.index import estimate, expr
 from fuser.dialects.op import ops_in, walk
 from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.tensor.compute import CastOp, MatmulOp, ReduceOp
@@ -55,7 +55,7 @@ def _split(write: WriteOp) -> None:
         return
     if _shortest_run(concat, steps, target) < MIN_RUN:
         return
-    b, rank, start = Builder(write), concat.array.rank, ZERO
+    b, rank, start = Builder(write), concat.array.rank, expr(0)
     places = [_undo(b, b.iota(target.shape, axis), steps) for axis in range(target.rank)]
     for part in concat.args:
         starts = [start if axis == concat.axis else 0 for axis in range(rank)]
