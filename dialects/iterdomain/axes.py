@@ -23,7 +23,7 @@ class AxisOp(Op):
 
     def verify_(self) -> None:
         extent = self.axis.extent
-        self.check(extent is not None and extent.lo > 0, "needs a positive extent: `i < extent`")
+        self.check(extent is not None and extent.hi > 0, "needs a positive extent: `i < extent`")
         self.check(_is_size(extent_of(self.axis)), "an extent can depend only on symbols")
 
 

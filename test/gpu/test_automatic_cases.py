@@ -54,7 +54,7 @@ def test_lanes_that_share_an_element_under_different_masks():
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_sizes_at_which_a_slice_becomes_empty(device, dynamic):
     def fn(x):
-        return x[2:] - x[:-2], x[3:].sum(), ops.arange(x.shape[0] - 3)
+        return x[2:] - x[:-2], x[1::2], x[3:].sum(), ops.arange(x.shape[0] - 3)
 
     fused = fuser.jit(fn, device=device, dynamic=dynamic)
     for x in map(randn, (9, 7, 3, 2, 5)):
