@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from xdsl.ir import SSAValue
 
-from fuser.backend_cuda.writer import Forms, Writer
+from fuser.backend_cuda.writer import WORD, Forms, Writer, is_packed
 from fuser.dialects.index import Expr
 from fuser.dialects.kernel import hopper
 from fuser.dialects.kernel.control import FuncOp
@@ -23,7 +23,7 @@ _ON_PEER = """__device__ __forceinline__ unsigned fuser_on_peer(unsigned address
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(r) : "r"(address), "r"(rank));
   return r;
 }"""
-_DESCRIPTOR = """// `fields` is a wgmma descriptor without its address, which counts 16 bytes in bits 0 to 13.
+_DESCRIPTOR = """// `fields` lacks the address, which counts 16 bytes in bits 0 to 13.
 __device__ __forceinline__ unsigned long long fuser_descriptor(
     unsigned long long fields, unsigned buffer, unsigned chunks) {
   const unsigned low = (unsigned)fields + ((buffer & 0x3ffff) >> 4) + chunks;
@@ -69,7 +69,7 @@ def _wait(out: Writer, op: hopper.MBarrierWaitOp) -> None:
 
 
 def _box(out: Writer, op: hopper.TmaOp) -> list[str]:
-    """The operands that name a box: its shared address, its map, and coordinates innermost first."""
+    """What names a box: its shared address, its map, and coordinates innermost first."""
     coordinates = [f'"r"({out.int32(c)})' for c in reversed(op.coordinates)]
     return [_address(out, op.buffer, op.index), f'"l"(&{out.name(op.map)})', *coordinates]
 
@@ -124,10 +124,12 @@ def _wgmma(out: Writer, op: hopper.WgmmaOp) -> None:
 
 
 def _pin(out: Writer, op: hopper.PinOp) -> None:
-    i = out.fresh("i")
+    i, array = out.fresh("i"), array_of(op.buffer)
+    words = -(-array.size.hi * array.dtype.size // WORD)
+    register, clobbers = ("r", "") if is_packed(op.buffer) else ("f", ' :: "memory"')
     out.line("#pragma unroll")
-    out.line(f"for (int {i} = 0; {i} < {array_of(op.buffer).size}; ++{i})")
-    out.line(f'  asm volatile("" : "+f"({out.name(op.buffer)}[{i}]) :: "memory");')
+    out.line(f"for (int {i} = 0; {i} < {words}; ++{i})")
+    out.line(f'  asm volatile("" : "+{register}"({out.name(op.buffer)}[{i}]){clobbers});')
 
 
 def _stmatrix(out: Writer, op: hopper.StMatrixOp) -> None:

@@ -347,7 +347,8 @@ class WgmmaOp(Collective, MemoryOp):
 class PinOp(MemoryOp):
     """Does nothing, but the CUDA compiler moves no access of this local buffer across it.
 
-    That compiler believes a wgmma to be done when it has been issued.
+    That compiler believes a wgmma to be done when it has been issued; and it would rather keep
+    narrow floats widened than widen them twice.
     """
 
     name = "kernel.pin"
@@ -356,7 +357,10 @@ class PinOp(MemoryOp):
 
     def verify_(self) -> None:
         array = array_of(self.buffer)
-        self.check(array.memory == "local" and array.dtype is F32, "pins a local buffer of f32")
+        floats = array.dtype is F32 or array.dtype.is_narrow_float
+        self.check(
+            array.memory == "local" and floats, "pins a local buffer of f32 or narrower floats"
+        )
 
 
 class StMatrixOp(Collective, MemoryOp):

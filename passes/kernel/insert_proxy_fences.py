@@ -1,6 +1,6 @@
 """After `insert-proxy-fences`, wgmma sees the operands that threads wrote with ordinary ops.
 
-`insert-syncs` has put a barrier between such a write and the wgmma. Each writer must fence before it.
+`insert-syncs` has put a barrier between such a write and the wgmma. Writers fence before it.
 
     kernel.store %v to %a[...]                  kernel.store %v to %a[...]
     kernel.barrier block                        kernel.fence proxy

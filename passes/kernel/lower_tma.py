@@ -127,8 +127,7 @@ class _Kernel:
         if root is store and isinstance(load := store.prev_op, LoadOp):  # It has no loop at all.
             block_of(store).insert_op_before(root := IfOp(TRUE), load)
             for op in (load, store):
-                op.detach()
-                root.then.add_op(op)
+                root.then.add_op(block_of(op).detach_op(op))
         return Copy(store, root, self.launch.tids)
 
     def _described(self, described: TensorMapOp) -> SSAValue:

@@ -6,9 +6,9 @@ ahead as the rings allow, into the next tile too. Block barriers then join only 
 
     block [128, 2, 1]                           block [128, 3, 1]
     kernel.for i < n {                          kernel.if tid.y < 2 {
-      kernel.if <first thread> { fill(i) }        kernel.for i < n { use(i) }
+      kernel.if <one> { fill(i) }                 kernel.for i < n { use(i) }
       use(i)                                    } else {
-    }                                             kernel.if <first thread> { kernel.for i < n { fill(i) } }
+    }                                             kernel.if <one> { kernel.for i < n { fill(i) } }
                                                 }
 """
 
@@ -90,11 +90,11 @@ def _specialize(func: FuncOp, fills: Sequence[IfOp]) -> None:
     for op in prologue:
         if not _is_for_both_roles(op):
             func.body.insert_op_before(guard := IfOp(working), op)
-            op.detach()
+            func.body.detach_op(op)
             guard.then.add_op(op)
             _confine_barriers(op, old.threads)
     for op in work:
-        op.detach()
+        func.body.detach_op(op)
         _confine_barriers(op, old.threads)
 
     taken, given = _registers(func, old.threads, new.threads) if extra == WARPGROUP else ([], [])
@@ -122,7 +122,7 @@ def _prologue_length(func: FuncOp, fills: Sequence[IfOp]) -> int:
 
 
 def _is_for_both_roles(op: Op) -> bool:
-    """Whether the new threads may repeat an op of the prologue. They need its values and counters."""
+    """Whether the new threads repeat an op of the prologue, for its values and counters."""
     private = isinstance(op, StoreOp) and array_of(op.buffer).memory == "local"
     return private or bool(op.results) or isinstance(op, BindOp | LetOp | BarrierOp | RequireOp)
 

@@ -94,7 +94,8 @@ class Copy:
             self.refuse("its tile has a constant size")
         self.offset: Expr = ZERO
         self.axes = self._axes()
-        self.filter = self.guard = TRUE
+        self.filter: Expr = TRUE
+        self.guard: Expr = TRUE
         self._absorb_conditions()
 
     def refuse(self, rule: str) -> NoReturn:
@@ -173,7 +174,7 @@ class Copy:
         return False
 
     def boxes(self, shares: int = 1) -> tuple[TensorMapOp, list[Box]]:
-        """The map, and the boxes that tile the copy. If it can be, `shares` divides their number."""
+        """The map, and the boxes that tile the copy: if it can be, a multiple of `shares`."""
         points = Points(self.covered)
         bases, tables = [], []
         for e in (self.near.index, *(axis.coordinate for axis in self.axes)):

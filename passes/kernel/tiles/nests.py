@@ -74,7 +74,7 @@ def detach_all(block: Block) -> list[Op]:
     """Empties a block, and gives its ops."""
     ops = ops_in(block)
     for op in ops:
-        op.detach()
+        block.detach_op(op)
     return ops
 
 
@@ -103,7 +103,7 @@ def are_fixed(variables: Collection[Var]) -> bool:
 
 
 class Points:
-    """All values of some variables. Each group is one axis of a table, its last variable fastest."""
+    """All values of some variables. Each group is an axis of a table, its last one fastest."""
 
     def __init__(self, *groups: Sequence[Var]) -> None:
         self.values: dict[str, Table] = {}

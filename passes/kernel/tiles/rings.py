@@ -6,6 +6,7 @@ enclosing loops, whatever their trip counts and guards.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 
 from xdsl.ir import SSAValue
@@ -86,7 +87,7 @@ def outline(ops: Sequence[Op], kept: Collection[Op], values: Mapping[Var, Expr])
         if op in kept:
             copies.append(copy := op.clone())
             for inner in walk(copy, Op):
-                inner.map_exprs(lambda e: substitute(e, values))
+                inner.map_exprs(functools.partial(substitute, values=values))
         elif isinstance(op, ForOp) and (body := outline(ops_in(op.body), kept, values)):
             copies.append(ForOp(op.var, body, op.kind))
         elif isinstance(op, IfOp):

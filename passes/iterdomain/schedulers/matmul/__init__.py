@@ -1,4 +1,4 @@
-"""Schedules matmuls and their epilogue: on Hopper's tensor cores, or else in shared-memory tiles."""
+"""Schedules matmuls and their epilogue: on Hopper's tensor cores, or in shared-memory tiles."""
 
 from __future__ import annotations
 

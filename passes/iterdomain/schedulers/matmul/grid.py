@@ -6,6 +6,7 @@ from fuser.dialects.index import Expr, Var, divides
 from fuser.dialects.kernel.control import extent_of
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedule import Stage
+from fuser.passes.iterdomain.schedulers.loops import Loops as ByAxis
 from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, Run, depth, extent
 from fuser.passes.iterdomain.values import Value
 
@@ -15,40 +16,28 @@ GROUP = 2048
 FINISH_THREADS = 128
 
 
-class Loops:
-    """A stage's primitives, by axis instead of by position."""
-
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
+class Loops(ByAxis):
+    """Every cut is made, also where a part has extent 1, so that all stages get the same axes."""
 
     @property
     def axes(self) -> list[Var]:
         return [loop.axis for loop in self.stage.loops]
 
-    def split(self, axis: Var, *factors: int | Expr, inner: bool = True) -> list[Var]:
+    def cut(self, axis: Var, *factors: int, inner: bool = True) -> list[Var]:
         """The parts of `axis`, outermost first. `factors` are the extents of all but the first."""
-        at = self.axes.index(axis)
+        at = self.position(axis)
         for factor in reversed(factors):
             self.stage.split(at, factor, inner)
         return self.axes[at : at + len(factors) + 1]
 
-    def merge(self, *axes: Var) -> Var:
-        self._lead_with(axes)
-        for _ in axes[1:]:
-            self.stage.merge(0)
+    def join(self, *axes: Var) -> Var:
+        self.merge(axes)
         return self.axes[0]
 
-    def arrange(self, shared: list[Bound], own: list[Bound]) -> None:
-        """Orders and binds the loops, of which the stage may lack some. Its consumers share some."""
-        present = [(axis, kind) for axis, kind in (*shared, *own) if axis in self.axes]
-        self._lead_with(tuple(axis for axis, _ in present))
-        for at, (_, kind) in enumerate(present):
-            self.stage.parallelize(at, kind)
+    def nest(self, shared: list[Bound], own: list[Bound]) -> None:
+        """Arranges those of the loops that the stage has, and inlines it in the `shared` ones."""
+        self.arrange(*(loop for loop in (*shared, *own) if loop[0] in self.axes))
         self.stage.depth = sum(axis in self.axes for axis, _ in shared)
-
-    def _lead_with(self, axes: Run) -> None:
-        first = [self.axes.index(axis) for axis in axes]
-        self.stage.reorder([*first, *(at for at in range(len(self.axes)) if at not in first)])
 
 
 class Grid:
@@ -82,11 +71,11 @@ class Grid:
         loops = Loops(first)
         down, self.m = self._cut_side(loops, problem.rows, tile[0], cluster[0])
         across, self.n = self._cut_side(loops, problem.columns, tile[1], cluster[1])
-        group, row = loops.split(down, _group(extent_of(down), GROUP // (tile[0] * cluster[0])))
-        number = loops.merge(*problem.batch, group, across, row)
+        group, row = loops.cut(down, _group(extent_of(down), GROUP // (tile[0] * cluster[0])))
+        number = loops.join(*problem.batch, group, across, row)
         self.outer: list[Bound] = [(number, "BIDx")]
         if clusters:
-            turn, block = loops.split(number, clusters)
+            turn, block = loops.cut(number, clusters)
             self.outer = [(block, "BIDx"), (turn, "serial")]
         self.schedule.transform_like(first, [*others, *self.epilogue])
         self.steps = {first: first_steps} | {s: self._cut_depth(s, tile[2], 1) for s in others}
@@ -113,28 +102,28 @@ class Grid:
 
     def _cut_depth(self, stage: Stage, tile: int, parts: int) -> tuple[Var, Var]:
         loops = Loops(stage)
-        step, k = loops.split(loops.merge(*depth(stage)), tile)
+        step, k = loops.cut(loops.join(*depth(stage)), tile)
         if parts > 1:
-            self.part, step = loops.split(step, parts, inner=False)
+            self.part, step = loops.cut(step, parts, inner=False)
         return step, k
 
     def _cut_side(self, loops: Loops, run: Run, side: int, blocks: int) -> tuple[Var, Var]:
-        outer, inner = loops.split(loops.merge(*run), side * blocks)
+        outer, inner = loops.cut(loops.join(*run), side * blocks)
         if blocks > 1:
-            self.rank, inner = loops.split(inner, side)
+            self.rank, inner = loops.cut(inner, side)
         self._numbers[run] = outer
         return outer, inner
 
     def _finish_later(self, steps: Run) -> None:
         (total,), problem = self.products, self.problem
-        stored = total.rfactor([Loops(total).axes.index(axis) for axis in steps])
+        stored = total.rfactor([Loops(total).position(axis) for axis in steps])
         self.products, self.epilogue = [stored.cache_before()], [stored.set_memory("global")]
         width = 4 if divides(4, extent(problem.columns)) else 1
         for loops in map(Loops, (total, *problem.epilogue)):
-            flat = loops.merge(*problem.batch, *problem.rows, *problem.columns)
-            block, thread, vector = loops.split(flat, FINISH_THREADS, width)
+            flat = loops.join(*problem.batch, *problem.rows, *problem.columns)
+            block, thread, vector = loops.cut(flat, FINISH_THREADS, width)
             own: list[Bound] = [(self.part, "unroll"), (vector, "vectorize")]
-            loops.arrange([(block, "BIDx"), (thread, "TIDx")], own)
+            loops.nest([(block, "BIDx"), (thread, "TIDx")], own)
 
 
 def _group(count: Expr, wanted: int) -> int:

@@ -1,4 +1,4 @@
-"""Chooses the tile, the cluster and the split of K of a matmul on `wgmma`, by a model of its time."""
+"""Chooses the tile, cluster and split of K of a matmul on `wgmma`, by a model of its time."""
 
 from __future__ import annotations
 
@@ -9,7 +9,13 @@ from typing import NamedTuple
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.kernel.hopper import MMA_K, MMA_M
 from fuser.passes.iterdomain.schedulers.matmul.options import MatmulSchedule
-from fuser.passes.iterdomain.schedulers.matmul.plan import ENOUGH_STAGES, Footprint, Plan, teams
+from fuser.passes.iterdomain.schedulers.matmul.plan import (
+    ENOUGH_STAGES,
+    Footprint,
+    Moves,
+    Plan,
+    teams,
+)
 from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, depth, extent, size
 
 ROWS = (128, 64, 256)
@@ -39,7 +45,7 @@ def choose(problem: Problem, options: MatmulSchedule) -> Plan:
     model = _Model(problem, options)
     choice = min(model.choices(), key=model.cycles)
     footprint, parts = model.footprint, choice.split_k
-    moved = {}
+    moved: Moves = {}
     if options.store != "direct" and (parts == 1 or choice.finish == "serial"):
         moved |= footprint.stores
     if parts == 1 and options.stages != 1:  # Which block ends a split tile is known too late.

@@ -11,6 +11,9 @@ from fuser.passes.iterdomain.schedule import Stage
 from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, operands, tma_can_address
 from fuser.passes.iterdomain.values import Value
 
+Moves = dict[Value | Stage, tuple[int, bool]]
+"""The epilogue's reads and stores that TMA can do: an element's size, and if they have rows."""
+
 ACCUMULATORS = {1: 192, 2: 192, 3: 96}
 """By the number of warpgroups, the most registers that a thread can spare for accumulators."""
 RESERVED = 2048
@@ -24,8 +27,8 @@ ENOUGH_STAGES = 3
 class Plan:
     """The fields of `MatmulSchedule`, and what follows from them.
 
-    `clusters` take the tiles in turn; if 0, each tile has its own. The epilogue's strips are `strip`
-    columns wide. `slots` has the depth of the ring of each read, or storing stage, that TMA serves.
+    `clusters` take the tiles in turn; if 0, each tile has its own. The epilogue goes in strips of
+    `strip` columns. `slots` is the depth of the ring of each read or store that TMA does for it.
     """
 
     tile: tuple[int, int, int]
@@ -59,9 +62,8 @@ class Footprint:
             for x in operands(stage)
         ]
         """For each operand: whether it runs along the columns, and whether TMA loads it."""
-        self.stores: dict[Value | Stage, tuple[int, bool]] = {}
-        self.loads: dict[Value | Stage, tuple[int, bool]] = {}
-        """What TMA could move for the epilogue: the size of an element, and whether it has rows."""
+        self.stores: Moves = {}
+        self.loads: Moves = {}
         for stage in problem.epilogue:
             only = stage.writes if len(stage.writes) == 1 and not stage.values else ()
             for access in (*only, *(read for read in stage.reads if read.stage.array)):
@@ -91,16 +93,16 @@ class Footprint:
         if tile[1] > MAX_MMA_N:
             return f"has {tile[1]} columns, and wgmma at most {MAX_MMA_N}"
         if (needed := self.ring(tile, stages) + RESERVED) > self.limit:
-            return f"needs {needed} bytes of shared memory in {stages} stages, and a block has {self.limit}"
+            return f"needs {needed} bytes of shared memory in {stages} stages, of {self.limit}"
         return ""
 
     def share_out(
         self,
         tile: tuple[int, int, int],
         stages: int | None,
-        moved: dict[Value | Stage, tuple[int, bool]],
+        moved: Moves,
     ) -> tuple[int, int, dict[Value | Stage, int]]:
-        """The operands' stages, the width of a strip, and the slots of as much of `moved` as fits."""
+        """The operands' stages, the width of a strip, and the slots of what fits of `moved`."""
         strip = math.gcd(
             tile[1], LINE // max((size for size, rows in moved.values() if rows), default=2)
         )

@@ -32,12 +32,12 @@ def apply(problem: Problem, options: MatmulSchedule) -> None:
     widths = [min(side, 4) for side in patch]
 
     def spread(loops: Loops) -> tuple[list[Bound], Var | None]:
-        """The loops over a thread's patch, and the last of them. It has runs of adjacent elements."""
+        """The loops over a thread's patch, which has runs of adjacent elements; the last apart."""
         threads: list[Bound] = []
         runs, elements = [], []
         for axis, width, kind in zip((grid.m, grid.n), widths, ("TIDy", "TIDx"), strict=True):
             if axis in loops.axes:
-                run, thread, element = loops.split(axis, SIDE, width)
+                run, thread, element = loops.cut(axis, SIDE, width)
                 threads.append((thread, kind))
                 runs.append(run)
                 elements.append(element)
@@ -55,27 +55,27 @@ def apply(problem: Problem, options: MatmulSchedule) -> None:
                     held = Loops(shared.stage.cache_after())
                     grid.schedule.transform_like(product, [held.stage])
                     own, last = spread(held)
-                    held.arrange([*steps, (k, "unroll")], [*own, (last, "vectorize")])
+                    held.nest([*steps, (k, "unroll")], [*own, (last, "vectorize")])
                 _load(grid, shared, operand, product, steps)
         own, last = spread(loops := Loops(product))
-        loops.arrange(grid.outer, [(step, "serial"), (k, "unroll"), *own, (last, "unroll")])
+        loops.nest(grid.outer, [(step, "serial"), (k, "unroll"), *own, (last, "unroll")])
     for loops in map(Loops, grid.epilogue):
         own, last = spread(loops)
-        loops.arrange(grid.outer, [*own, (last, "vectorize")])
+        loops.nest(grid.outer, [*own, (last, "vectorize")])
 
 
 def _load(grid: Grid, cache: Loops, operand: Value, product: Stage, steps: list[Bound]) -> None:
     """Stores a tile with K outermost. Threads follow each other along the array's own rows."""
     side, k = grid.problem.side(operand), grid.steps[product][1]
     axes = [axis for axis in (k, grid.m, grid.n) if axis in cache.axes]
-    cache.stage.set_layout([cache.axes.index(axis) for axis in axes], padding=4)
+    cache.stage.set_layout([cache.position(axis) for axis in axes], padding=4)
     copies = operand.op == "read" and not operand.binds
     across = copies and stride_along(operand, side[-1:]) is ONE
     width = min(max(alignment(operand, side) // operand.dtype.size, 1), 4) if across else 1
-    flat = cache.merge(*(axes if across else axes[::-1]))
-    turn, y, x, vector = cache.split(flat, SIDE, SIDE, width)
+    flat = cache.join(*(axes if across else axes[::-1]))
+    turn, y, x, vector = cache.cut(flat, SIDE, SIDE, width)
     own: list[Bound] = [(turn, "unroll"), (y, "TIDy"), (x, "TIDx"), (vector, "vectorize")]
-    cache.arrange(steps, [*grid.place, *own])
+    cache.nest(steps, [*grid.place, *own])
     if copies and k in axes and width * operand.dtype.size >= 4:
         cache.stage.via = "cp.async"
         cache.stage.circular_buffer(2)
