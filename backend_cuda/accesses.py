@@ -20,6 +20,20 @@ __device__ __forceinline__ const T* fuser_peer(const T* address, int rank) {
 }"""
 
 
+_SHIFT = """template <int N>
+__device__ __forceinline__ void fuser_shift(unsigned* to, const unsigned* from, int bytes) {
+  unsigned near[N + 2], nearer[N + 1];
+  #pragma unroll
+  for (int i = 0; i < N + 2; ++i) near[i] = bytes & 8 ? from[i + 2] : from[i];
+  #pragma unroll
+  for (int i = 0; i < N + 1; ++i) nearer[i] = bytes & 4 ? near[i + 1] : near[i];
+  #pragma unroll
+  for (int i = 0; i < N; ++i)
+    asm("shf.r.wrap.b32 %0, %1, %2, %3;"
+        : "=r"(to[i]) : "r"(nearer[i]), "r"(nearer[i + 1]), "r"(bytes * 8));
+}"""
+
+
 def _global_store(piece: str, parts: str) -> str:
     """NVRTC may cut a plain assignment of a vector into several stores."""
     slots = ", ".join(f"%{i + 1}" for i in range(len(parts)))
@@ -104,6 +118,13 @@ def _pack(out: Writer, op: memory.PackOp) -> None:
         out.line(_write(out, op.target, op.target_index + first, value, step))
 
 
+def _shift(out: Writer, op: memory.ShiftOp) -> None:
+    out.helper(_SHIFT)
+    target, start = out.element(op.target, op.target_index), op.source_index
+    skipped = out.int32(start * dtype_of(op.source).size)
+    out.line(f"fuser_shift<{op.bytes // WORD}>(&{target}, {out.name(op.source)}, {skipped});")
+
+
 def _async_copy(out: Writer, op: memory.AsyncCopyOp) -> None:
     instruction = (
         f"cp.async.{'cg' if op.bytes == 16 else 'ca'}.shared.global [%0], [%1], {op.bytes}"
@@ -136,6 +157,7 @@ FORMS: Forms = {
     memory.StoreOp: _store,
     memory.CopyOp: _copy,
     memory.PackOp: _pack,
+    memory.ShiftOp: _shift,
     memory.AsyncCopyOp: _async_copy,
     memory.AtomicOp: _atomic,
 }

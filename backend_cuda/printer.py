@@ -93,6 +93,11 @@ def print_kernel(func: FuncOp) -> Source:
             for v, text in zip(launch.vars, _builtins(launch), strict=True)
             if v in out.outer
         ),
+        *(
+            f"  __builtin_assume((unsigned){out.outer[v].text} <= {v.hi});"
+            for v in launch.tids
+            if v in out.outer
+        ),
         "  if (!fuser_follow()) return;",
         *out.lines,
         "}\n",

@@ -63,6 +63,7 @@ DEFAULT = (
     "kernel.insert_proxy_fences",
     "kernel.specialize_warps",
     "kernel.hoist_scalars",
+    "kernel.keep_packed",
 )
 
 AUTOMATIC_ONLY = (

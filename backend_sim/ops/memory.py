@@ -10,7 +10,7 @@ from fuser.backend_sim.compiler import Compiler, Step, translate
 from fuser.backend_sim.exits import Visits
 from fuser.backend_sim.lanes import Lanes, Strand, Value
 from fuser.dialects.index import TRUE
-from fuser.dialects.kernel.memory import CopyOp, LoadOp, PackOp, StoreOp, Transfer
+from fuser.dialects.kernel.memory import CopyOp, LoadOp, PackOp, ShiftOp, StoreOp, Transfer
 from fuser.dialects.scalar_ops import convert
 from fuser.dialects.types import array_of, dtype_of
 
@@ -100,6 +100,20 @@ def _copy(op: CopyOp, compiler: Compiler) -> Step:
 
     def step(strand: Strand) -> None:
         copy(strand)
+
+    return step
+
+
+@translate.register
+def _shift(op: ShiftOp, compiler: Compiler) -> Step:
+    ends, width = Ends.of(op, compiler), op.width
+
+    def step(strand: Strand) -> None:
+        slots, lanes = strand.slots, strand.lanes
+        source, target = slots[ends.source], slots[ends.target]
+        moved = [source.load(op, lanes, slots[ends.source_index] + i) for i in range(width)]
+        for i, value in enumerate(moved):
+            target.store(op, lanes, slots[ends.target_index] + i, value)
 
     return step
 

@@ -8,7 +8,7 @@ from xdsl.ir import Attribute, SSAValue
 
 from fuser.dialects.dtypes import F32, I32, I64
 from fuser.dialects.fields import CONDITION, EXPR, EXPRS, FLAG, INT, one_of
-from fuser.dialects.index import ONE, TRUE, Const, Expr
+from fuser.dialects.index import ONE, TRUE, Const, Expr, divides
 from fuser.dialects.op import Op, Operand, Prop
 from fuser.dialects.types import Array, array_of, dtype_of
 
@@ -176,6 +176,26 @@ class PackOp(Transfer):
         self.check(self.width > 0 and self.width % 2 == 0, "works on pairs")
 
 
+class ShiftOp(Transfer):
+    """Copies whole words of small elements between local buffers, from an index that may vary.
+
+    That index is within the first 16 bytes. A load from such an index would leave the registers.
+    """
+
+    name = "kernel.shift"
+    syntax = "$width from $source[$source_index] to $target[$target_index]"
+
+    def verify_(self) -> None:
+        source, target = array_of(self.source), array_of(self.target)
+        size, at = source.dtype.size, self.source_index
+        self.check(source.memory == target.memory == "local", "works on local buffers")
+        self.check(source.dtype is target.dtype and size < 4, "moves one type of 1 or 2 bytes")
+        whole = self.width > 0 and self.bytes % 4 == 0 and divides(4, self.target_index * size)
+        self.check(whole, "writes whole words")
+        inside = 0 <= at.lo <= at.hi * size < 16 and self.bytes + 16 <= source.size.lo * size
+        self.check(inside, "starts in the first 16 bytes of a source that has 16 to spare")
+
+
 class AsyncCopyOp(Transfer):
     """`cp.async` from global to shared memory. It lands by the `kernel.wait` for its group.
 
@@ -222,4 +242,4 @@ class AtomicOp(MemoryOp):
     writes = reads
 
 
-OPS: list[type[Op]] = [AllocOp, LoadOp, StoreOp, CopyOp, PackOp, AsyncCopyOp, AtomicOp]
+OPS: list[type[Op]] = [AllocOp, LoadOp, StoreOp, CopyOp, PackOp, ShiftOp, AsyncCopyOp, AtomicOp]

@@ -2,8 +2,9 @@
 
 What does not depend on the loop's variable leaves the loop. Guards that do are tested once for all
 lanes, and the scalar loop remains for where they fail. Loads then come before the loop and stores
-after it, through registers, each as wide as its own address is proved to allow. The arithmetic is
-an unrolled loop, and so is all that cannot be widened.
+after it, through registers, each as wide as its own address is proved to allow; small elements at
+an unknown alignment are cut out of the aligned vectors around them. The arithmetic is an unrolled
+loop, and so is all that cannot be widened.
 
     kernel.for v < 4 as vectorize {             kernel.if i * 4 + 3 < n {
       kernel.if i * 4 + v < n {                   kernel.copy 4 from %x[i * 4] to %in[0]
@@ -35,6 +36,7 @@ from fuser.dialects.index import (
     conjuncts,
     divides,
     holds_for_all,
+    less,
 )
 from fuser.dialects.kernel.control import ForOp, IfOp, LetOp
 from fuser.dialects.kernel.memory import (
@@ -44,12 +46,14 @@ from fuser.dialects.kernel.memory import (
     LoadOp,
     MemoryOp,
     PackOp,
+    ShiftOp,
     StoreOp,
+    Transfer,
 )
 from fuser.dialects.op import Op, ops_in, set_name, walk
 from fuser.dialects.scalar import ApplyOp, BindOp, CastOp, ScalarOp
 from fuser.dialects.scalar_ops import SCALAR_OPS
-from fuser.dialects.types import Array, dtype_of
+from fuser.dialects.types import FULL_ALIGNMENT, Array, array_of, dtype_of
 from fuser.passes.kernel.common.edits import (
     assume,
     clone,
@@ -66,13 +70,16 @@ from fuser.passes.kernel.common.windows import (
     Place,
     Window,
     accesses_in,
+    divisions_that_rarely_wrap,
+    is_worth_shifting,
     pieces,
+    unwrapped,
     windows_of,
 )
 from fuser.passes.kernel.tiles.nests import block_of, indices, replace
 
 MAX_LANES = 256
-_REORDERABLE = (ScalarOp, LoadOp, StoreOp, AtomicOp, AllocOp, IfOp, ForOp, LetOp, CopyOp, PackOp)
+_REORDERABLE = (ScalarOp, LoadOp, StoreOp, AtomicOp, AllocOp, IfOp, ForOp, LetOp, Transfer)
 
 
 @dataclass(frozen=True)
@@ -112,10 +119,14 @@ def _vectorize(loop: ForOp) -> None:
         if loop.var in part.vars and inner.isdisjoint(part.vars)
         if (test := holds_for_all(part, [loop.var])) is not FALSE
     }
-    if tests:
-        if (test := all_of(tests.values())) is not TRUE:
+    wraps = divisions_that_rarely_wrap(loop, inner)
+    if tests or wraps:
+        test = all_of([*tests.values(), *(test for test, _ in wraps.values())])
+        if test is not TRUE:
             _move_into(loop, IfOp(test, [], clone([loop])))
         assume(loop.body, tests)
+        for op in walk(loop.body, Op) if wraps else ():
+            op.map_exprs(lambda e: unwrapped(e, wraps))
         _hoist_invariants(loop)
     _Widening(loop).run()
 
@@ -212,41 +223,59 @@ class _Widening:
         replace(source, [])
         return True
 
-    def _masked(self, copies: Sequence[CopyOp], mask: Expr, by_lane: Sequence[Op]) -> list[Op]:
-        """Copies under a mask. If lanes may disagree on it, the ops `by_lane` stand in there."""
+    def _masked(
+        self, wide: Sequence[Op], mask: Expr, by_lane: Sequence[Op], fits: Expr = TRUE
+    ) -> list[Op]:
+        """`wide` copies under a mask. Where lanes may disagree on it, `by_lane` ops stand in."""
         v = self.loop.var
         edges = all_of(part for part in conjuncts(mask) if v in part.vars)
-        for copy in copies:
-            copy.mask = all_of(part for part in conjuncts(mask) if v not in part.vars)
-        if edges is TRUE:
-            return list(copies)
-        scalars = ForOp(v, clone(by_lane), "unroll")
-        return guarded(holds_for_all(edges, [v]), copies, [scalars])
+        for copy in (op for op in wide if isinstance(op, CopyOp)):
+            copy.mask = all_of([copy.mask, *(p for p in conjuncts(mask) if v not in p.vars)])
+        if (test := all_of([holds_for_all(edges, [v]), fits])) is TRUE:
+            return list(wide)
+        return guarded(test, wide, [ForOp(v, clone(by_lane), "unroll")])
 
     def _through_registers(self, window: Window) -> None:
         first, buffer = window.accesses[0], window.accesses[0].buffer
         parts = pieces([(buffer, window.start)], window.size)
-        if len(parts) == window.size:
+        shifts = is_worth_shifting(window, len(parts))
+        if len(parts) == window.size and not shifts:
             return
         at, widest = max(parts, key=lambda part: part[1])
-        lead = -at % widest  # Registers are aligned where memory is.
+        lead = 0 if shifts else -at % widest  # Registers are aligned where memory is.
         name = f"{buffer.name_hint or 'vector'}_lanes"
         held = self._registers(lead + window.size, dtype_of(buffer), name)
-        spots = {a: a.op.index - window.start + lead for a in window.accesses}
+        spots = {a.op: a.op.index - window.start + lead for a in window.accesses}
         ends = (buffer, window.start), (held, ZERO + lead)
         if isinstance(first.op, LoadOp):
-            copies = _copies(*ends, parts, first.op)
-            stores = [StoreOp(a.op.result, held, spots[a]) for a in window.accesses]
-            by_lane = [*(a.op for a in window.accesses), *stores]
-            self.before += guarded(first.guard, self._masked(copies, first.op.mask, by_lane))
-            for access, store in zip(window.accesses, stores, strict=True):
+            wide, fits = (
+                self._shifted(window, held) if shifts else (_copies(*ends, parts, first.op), TRUE)
+            )
+            stores = [StoreOp(load.result, held, spot) for load, spot in spots.items()]
+            ops = self._masked(wide, first.op.mask, [*spots, *stores], fits)
+            self.before += guarded(first.guard, ops)
+            for load, store in zip(spots, stores, strict=True):
                 store.drop_all_references()
-                access.op.properties.pop("mask", None)
+                load.properties.pop("mask", None)
         else:
             self.after += guarded(first.guard, _copies(ends[1], ends[0], parts, first.op))
-        for op, spot in ((access.op, spot) for access, spot in spots.items()):
+        for op, spot in spots.items():
             op.operands = [held if value is buffer else value for value in op.operands]
             op.index = spot
+
+    def _shifted(self, window: Window, held: SSAValue) -> tuple[Sequence[Op], Expr]:
+        """Loads the aligned vectors around a window; and the test that those are in the array."""
+        first, array = window.accesses[0], array_of(window.accesses[0].buffer)
+        width = FULL_ALIGNMENT // array.dtype.size
+        around = self._registers(window.size + width, array.dtype, "unshifted")
+        start, parts = window.start // width * width, range(0, window.size + 1, width)
+        copies = _copies(
+            (first.buffer, start), (around, ZERO), [(at, width) for at in parts], first.op
+        )
+        fits = less(start + window.size + width - 1, array.size)
+        if divides(width, array.size):  # What is missing past the end is then not needed.
+            copies[-1].mask, fits = fits, TRUE
+        return [*copies, ShiftOp(around, window.start % width, held, ZERO, window.size)], fits
 
     def _pack(self, access: Access, store: StoreOp) -> None:
         """Rounds float32 to a narrow float in pairs, after the loop."""

@@ -100,6 +100,24 @@ def test_each_load_is_as_wide_as_its_address_allows(run, index, widths):
     assert low.widths == sorted([*widths, 4, 4])
 
 
+@pytest.mark.parametrize("dtype", [BF16, np.int8])
+@pytest.mark.parametrize("spare", [0, 3])
+def test_small_elements_at_any_address_are_shifted_out_of_vectors(run, dtype, spare):
+    width = 16 // np.dtype(dtype).itemsize
+    x = integers(31 * 17 + 1 + width + spare, dtype=dtype, most=99)
+    body = negate(f"x[tid.x * 17 + v + {1 + spare}]", f"y[tid.x * {width} + v]")
+    at = np.arange(32)[:, None] * 17 + np.arange(width) + 1 + spare
+    low = run(lanes(width, body), -x[at], x=x)
+    assert low.widths == [width] * 3
+    assert "kernel.shift" in low.text
+
+
+def test_lanes_that_do_not_wrap_share_a_division(run):
+    w, at = integers(515, dtype=BF16, most=99), "tid.x * 8 + v"
+    low = run(lanes(8, move(f"w[({at}) mod 515]", f"y[{at}]")), np.resize(w, 2048), 256, w=w)
+    assert low.widths == [8, 8, 8]
+
+
 def test_interleaved_accesses_share_their_copies(run):
     x, at = integers(32, 2, 2, most=99), "tid.x * 4 + v * 2"
     body = move(f"x[{at}]", f"y[{at} + 1]") + move(f"x[{at} + 1]", f"y[{at}]")

@@ -7,13 +7,30 @@ from dataclasses import dataclass
 
 from xdsl.ir import Block, SSAValue
 
-from fuser.dialects.index import ONE, TRUE, ZERO, Expr, all_of, divides, evaluate, substitute
+from fuser.dialects.index import (
+    ONE,
+    TRUE,
+    ZERO,
+    Expr,
+    Var,
+    all_of,
+    divides,
+    estimate,
+    evaluate,
+    less,
+    row_major,
+    substitute,
+)
+from fuser.dialects.index.walk import map_parts
 from fuser.dialects.kernel.control import ForOp, IfOp
 from fuser.dialects.kernel.memory import LoadOp, MemoryOp, StoreOp
 from fuser.dialects.op import ops_in, walk
+from fuser.dialects.target import WARP
 from fuser.dialects.types import FULL_ALIGNMENT, array_of
 from fuser.passes.kernel.common.edits import declared_in, written_in
 
+Wraps = dict[Expr, tuple[Expr, Expr]]
+"""For a division, the test that all lanes have one quotient, and its value then."""
 Place = tuple[SSAValue, Expr]
 """A buffer, and an index in it."""
 
@@ -112,6 +129,46 @@ def _windows(cluster: Sequence[Access]) -> Iterator[Window]:
             yield from _windows([access])
     elif size == max(offsets) - min(offsets) + 1:
         yield Window(cluster, cluster[0].start, size)
+
+
+def is_worth_shifting(window: Window, loads: int) -> bool:
+    """Whether a window that takes so many loads can be read, in fewer, from the vectors around it.
+
+    Each narrow load walks all cache lines of its warp again. Past 4 a vector, that limits speed.
+    """
+    op, array = window.accesses[0].op, array_of(window.accesses[0].buffer)
+    vectors, rest = divmod(window.size * array.dtype.size, FULL_ALIGNMENT)
+    dense = array.strides == row_major(array.shape) and array.align >= FULL_ALIGNMENT
+    if array.memory != "global" or not dense or rest or loads <= 4 * vectors:
+        return False
+    ops = (use.operation for use in op.buffer.uses)
+    return not any(isinstance(other, MemoryOp) and op.buffer in other.writes for other in ops)
+
+
+def divisions_that_rarely_wrap(loop: ForOp, inner: set[Var]) -> Wraps:
+    """Each `(x + v) // n` or `(x + v) % n` in an address, where most warps stay within one n."""
+    v, found = loop.var, {}
+
+    def visit(e: Expr) -> Expr:
+        if v not in e.vars or e is v:
+            return e
+        if e.op in ("floordiv", "mod") and inner.isdisjoint(e.vars):
+            x, n = e.args[0] - v, e.args[1]
+            is_size = all(symbol.hint is not None for symbol in n.vars)
+            if v not in x.vars and is_size and estimate(n) >= 2 * WARP * (v.hi + 1):
+                found[e] = less(x % n + v.hi, n), x % n + v if e.op == "mod" else x // n
+        return map_parts(e, visit)
+
+    for op in walk(loop, MemoryOp):
+        if isinstance(op, LoadOp | StoreOp) and array_of(op.buffer).memory == "global":
+            visit(op.index)
+    return found
+
+
+def unwrapped(e: Expr, wraps: Wraps) -> Expr:
+    if e in wraps:
+        return wraps[e][1]
+    return map_parts(e, lambda part: unwrapped(part, wraps)) if e.vars and e.op != "var" else e
 
 
 def pieces(ends: Sequence[Place], count: int) -> list[tuple[int, int]]:

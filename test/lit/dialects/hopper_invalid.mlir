@@ -185,7 +185,7 @@ kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] 
 
 // -----
 kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] {
-  %h = kernel.alloc : !tensor.array<[8], f16, local>
+  %h = kernel.alloc : !tensor.array<[8], i32, local>
   // CHECK: error: kernel.pin: pins a local buffer of f32
   kernel.pin %h
 }

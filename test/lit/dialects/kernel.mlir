@@ -65,6 +65,9 @@ kernel.func @memory(%x: !tensor.array<[n, 8], f32>) grid [n, 1, 1] block [32, 1,
   kernel.copy 4 from %x[tid.x * 4] to %own[0] if tid.x < 2 * n
   // CHECK: kernel.pack 4 from %own[0] to %narrow[0]
   kernel.pack 4 from %own[0] to %narrow[0]
+  %around = kernel.alloc : !tensor.array<[12], f16, local>
+  // CHECK: kernel.shift 4 from %around[tid.x mod 8] to %narrow[0]
+  kernel.shift 4 from %around[tid.x mod 8] to %narrow[0]
   // CHECK: kernel.cp_async 2 from %x[tid.x * 2] to %tile[tid.x * 2] if tid.x < 4
   kernel.cp_async 2 from %x[tid.x * 2] to %tile[tid.x * 2] if tid.x < 4
   %one = scalar.constant 1 : i32

@@ -254,3 +254,10 @@ kernel.func @f() grid [4, 1, 1] block [32, 1, 1] {
   // CHECK: error: kernel.alloc: the size of a global buffer can depend only on symbols
   %parts = kernel.alloc : !tensor.array<[bid.x + 1], f32>
 }
+
+// -----
+kernel.func @f() grid [1, 1, 1] block [32, 1, 1] {
+  %h = kernel.alloc : !tensor.array<[16], f16, local>
+  // CHECK: error: kernel.shift: starts in the first 16 bytes
+  kernel.shift 8 from %h[tid.x] to %h[0]
+}

@@ -56,3 +56,17 @@ kernel.func @unaligned_rows(%x: !tensor.array<[32, n + 3], f32>) grid [1, 1, 1] 
     kernel.store %a to %r[v]
   }
 }
+
+// Few vectors wrap around the end of w. The others are cut out of two aligned ones.
+// CHECK-LABEL: @odd_period
+// CHECK:      kernel.if (tid.x * 8) mod 1001 < 994 {
+// CHECK:        kernel.copy 8 from %w[{{.*}}] to %[[AROUND:.*]][0]
+// CHECK-NEXT:   kernel.copy 8 from %w[{{.*}}] to %[[AROUND]][8]
+// CHECK-NEXT:   kernel.shift 8 from %[[AROUND]][
+kernel.func @odd_period(%w: !tensor.array<[1001], bf16>) grid [1, 1, 1] block [256, 1, 1] {
+  %r = kernel.alloc : !tensor.array<[8], bf16, local>
+  kernel.for v < 8 as vectorize {
+    %a = kernel.load %w[(tid.x * 8 + v) mod 1001]
+    kernel.store %a to %r[v]
+  }
+}
