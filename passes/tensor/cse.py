@@ -1,8 +1,10 @@
 """Afterwards every value is used, and no two ops do the same to the same operands.
 
-%a = tensor.map mul(%x, %y)          %a = tensor.map mul(%x, %y)
-%b = tensor.map mul(%y, %x)    ->    %c = tensor.map sub(%a, %a)
-%c = tensor.map sub(%a, %b)
+    %a = tensor.map mul(%x, %y)          %a = tensor.map mul(%x, %y)
+    %b = tensor.map mul(%y, %x)    ->    %c = tensor.map sub(%a, %a)
+    %c = tensor.map sub(%a, %b)
+
+The operands of a commutative op count in any order. 0.0 and -0.0 are different constants.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Afterwards no op is on constants alone, or has a simpler form that gives the same bits.
 
-%one = tensor.constant 1.0
-%y = tensor.map mul(%x, %one)    ->    %x
+    %one = tensor.constant 1.0
+    %y = tensor.map mul(%x, %one)    ->    %x
 
 `x + 0.0` and `x * 0.0` stay for floats: they change -0.0, infinity and NaN.
 """

@@ -1,8 +1,8 @@
 """A maximum and the sum of exponentials shifted by it become one reduction, so one pass over x.
 
-%m = tensor.reduce max(%x) over [1]             %m, %t = tensor.reduce max_sum_exp(%x, %one) ...
-%e = exp(%x - broadcast %m)              ->     %s = where(isinf(%m), nan, %t)
-%s = tensor.reduce sum(%e) over [1]
+    %m = tensor.reduce max(%x) over [1]             %m, %t = tensor.reduce max_sum_exp(%x, %one) ...
+    %e = exp(%x - broadcast %m)              ->     %s = where(isinf(%m), nan, %t)
+    %s = tensor.reduce sum(%e) over [1]
 
 The `where` keeps the NaN of a row that is all -inf, for which the reducer gives 0.
 """

@@ -1,7 +1,7 @@
 """A float32 or float64 product whose only use is a sum or a difference becomes part of an `fma`.
 
-%p = tensor.map mul(%a, %b)
-%y = tensor.map add(%p, %c)    ->    %y = tensor.map fma(%a, %b, %c)
+    %p = tensor.map mul(%a, %b)
+    %y = tensor.map add(%p, %c)    ->    %y = tensor.map fma(%a, %b, %c)
 
 A product with two uses stays, so that both see the same rounded value. Nothing later contracts.
 """

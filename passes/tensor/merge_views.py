@@ -1,7 +1,9 @@
 """Afterwards no view is the identity or follows one of its kind, and broadcasts come last.
 
-%a = tensor.broadcast %x to [4, 8] axes [1]
-%b = tensor.permute %a by [1, 0]               ->    %b = tensor.broadcast %x to [8, 4] axes [0]
+    %a = tensor.broadcast %x to [4, 8] axes [1]
+    %b = tensor.permute %a by [1, 0]               ->    %b = tensor.broadcast %x to [8, 4] axes [0]
+
+A slice that lies within one part of a concat or a pad becomes a slice of that part.
 """
 
 from __future__ import annotations

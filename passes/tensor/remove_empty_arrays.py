@@ -1,7 +1,9 @@
 """Afterwards no op computes with an array of size zero. One that is returned is a constant.
 
-%s = tensor.reduce sum(%empty) over [1]    ->    %s = tensor.constant 0.0
-%c = tensor.concat (%x, %empty) along 0    ->    %c = tensor.concat (%x) along 0
+    %s = tensor.reduce sum(%empty) over [1]    ->    %s = tensor.constant 0.0
+    %c = tensor.concat (%x, %empty) along 0    ->    %c = tensor.concat (%x) along 0
+
+A write of an empty array goes.
 """
 
 from __future__ import annotations

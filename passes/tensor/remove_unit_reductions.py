@@ -1,6 +1,8 @@
 """Afterwards every reduction and scan combines more than one element.
 
-%s = tensor.reduce sum(%x) over [1]    ->    %s = tensor.reshape %x to [8]      (%x is [8, 1])
+    %s = tensor.reduce sum(%x) over [1]    ->    %s = tensor.reshape %x to [8]      (%x is [8, 1])
+
+A state of several parts is still merged once, so the variance of one infinity is NaN.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Afterwards an elementwise op has only the axes along which one of its operands varies.
 
-%w = tensor.broadcast %v to [64, 8] axes [1]    ->    %e = tensor.map exp(%v)
-%y = tensor.map exp(%w)                               %y = tensor.broadcast %e to [64, 8] axes [1]
+    %w = tensor.broadcast %v to [64, 8] axes [1]  ->  %e = tensor.map exp(%v)
+    %y = tensor.map exp(%w)                           %y = tensor.broadcast %e to [64, 8] axes [1]
 
 Axes of extent 1 that a reshape added, as `keepdims` does, are treated alike.
 """

@@ -1,8 +1,10 @@
 """Afterwards no concat has more than `MAX_PARTS` parts, so `segment` can bound a kernel's size.
 
-%y = tensor.concat (%x0, ..., %x39) along 0    ->    %a = tensor.concat (%x0, ..., %x19) along 0
+    %y = tensor.concat (%x0, ..., %x39) along 0  ->  %a = tensor.concat (%x0, ..., %x19) along 0
                                                      %b = tensor.concat (%x20, ..., %x39) along 0
                                                      %y = tensor.concat (%a, %b) along 0
+
+Lowering computes a concat's parts inside its users, so the nesting alone costs nothing.
 """
 
 from __future__ import annotations
