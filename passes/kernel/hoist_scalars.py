@@ -26,7 +26,7 @@ from fuser.dialects.index.algebra import from_terms
 from fuser.dialects.index.walk import map_parts
 from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, LetOp
 from fuser.dialects.kernel.hopper import TmaOp, WgmmaOp
-from fuser.dialects.kernel.memory import LoadOp, StoreOp, Transfer
+from fuser.dialects.kernel.memory import LoadOp, ShiftOp, StoreOp, Transfer
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import IndexOp, TestOp
 from fuser.dialects.types import ArrayType, array_of
@@ -40,7 +40,7 @@ from fuser.passes.kernel.common.edits import (
 )
 from fuser.passes.kernel.tiles.nests import block_of, indices
 
-_INDEXING = (IfOp, LoadOp, StoreOp, Transfer, IndexOp, TestOp, TmaOp, WgmmaOp)
+_INDEXING = (IfOp, LoadOp, ShiftOp, StoreOp, Transfer, IndexOp, TestOp, TmaOp, WgmmaOp)
 
 
 @dataclass(frozen=True)
@@ -147,6 +147,7 @@ class _Hoister:
         """An index into registers stays as it is: unrolling makes a constant of it."""
         buffers = [value for value in op.operands if isinstance(value.type, ArrayType)]
         registers = [buffer for buffer in buffers if memory_of(buffer) == "local"]
+        registers = registers[isinstance(op, ShiftOp) :]  # That one starts anywhere.
         kept = {name: e for buffer in registers for name, e in indices(op, buffer).items()}
         for name in kept:
             setattr(op, name, ONE)

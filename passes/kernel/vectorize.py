@@ -70,10 +70,8 @@ from fuser.passes.kernel.common.windows import (
     Place,
     Window,
     accesses_in,
-    divisions_that_rarely_wrap,
     is_worth_shifting,
     pieces,
-    unwrapped,
     windows_of,
 )
 from fuser.passes.kernel.tiles.nests import block_of, indices, replace
@@ -119,14 +117,10 @@ def _vectorize(loop: ForOp) -> None:
         if loop.var in part.vars and inner.isdisjoint(part.vars)
         if (test := holds_for_all(part, [loop.var])) is not FALSE
     }
-    wraps = divisions_that_rarely_wrap(loop, inner)
-    if tests or wraps:
-        test = all_of([*tests.values(), *(test for test, _ in wraps.values())])
-        if test is not TRUE:
+    if tests:
+        if (test := all_of(tests.values())) is not TRUE:
             _move_into(loop, IfOp(test, [], clone([loop])))
         assume(loop.body, tests)
-        for op in walk(loop.body, Op) if wraps else ():
-            op.map_exprs(lambda e: unwrapped(e, wraps))
         _hoist_invariants(loop)
     _Widening(loop).run()
 
@@ -218,15 +212,16 @@ class _Widening:
         copies = _copies(*ends, parts, target)
         for copy in copies:
             copy.via = target.via
-        self.before += guarded(load.guard, self._masked(copies, source.mask, [source, target]))
+        ops = self._masked(copies, source.mask, [source, target], load.regular)
+        self.before += guarded(load.guard, ops)
         replace(target, [])
         replace(source, [])
         return True
 
     def _masked(
-        self, wide: Sequence[Op], mask: Expr, by_lane: Sequence[Op], fits: Expr = TRUE
+        self, wide: Sequence[Op], mask: Expr, by_lane: Sequence[Op], fits: Expr
     ) -> list[Op]:
-        """`wide` copies under a mask. Where lanes may disagree on it, `by_lane` ops stand in."""
+        """`wide` copies under a mask; or `by_lane` ops, unless lanes agree and all `fits`."""
         v = self.loop.var
         edges = all_of(part for part in conjuncts(mask) if v in part.vars)
         for copy in (op for op in wide if isinstance(op, CopyOp)):
@@ -239,20 +234,22 @@ class _Widening:
         first, buffer = window.accesses[0], window.accesses[0].buffer
         parts = pieces([(buffer, window.start)], window.size)
         shifts = is_worth_shifting(window, len(parts))
-        if len(parts) == window.size and not shifts:
+        if len(parts) == window.size and not shifts and first.regular is TRUE:
             return
         at, widest = max(parts, key=lambda part: part[1])
         lead = 0 if shifts else -at % widest  # Registers are aligned where memory is.
         name = f"{buffer.name_hint or 'vector'}_lanes"
         held = self._registers(lead + window.size, dtype_of(buffer), name)
-        spots = {a.op: a.op.index - window.start + lead for a in window.accesses}
+        spots = {a.op: a.index - window.start + lead for a in window.accesses}
         ends = (buffer, window.start), (held, ZERO + lead)
         if isinstance(first.op, LoadOp):
             wide, fits = (
                 self._shifted(window, held) if shifts else (_copies(*ends, parts, first.op), TRUE)
             )
             stores = [StoreOp(load.result, held, spot) for load, spot in spots.items()]
-            ops = self._masked(wide, first.op.mask, [*spots, *stores], fits)
+            ops = self._masked(
+                wide, first.op.mask, [*spots, *stores], all_of([fits, first.regular])
+            )
             self.before += guarded(first.guard, ops)
             for load, store in zip(spots, stores, strict=True):
                 store.drop_all_references()

@@ -241,7 +241,7 @@ def test_without_guards_a_read_is_out_of_bounds():
 
 
 def test_without_owners_there_is_a_race():
-    with pytest.raises(fuser.SanitizerError, match="race|before"):
+    with pytest.raises(fuser.SanitizerError, match=r"race|before"):
         lacking("insert-predicates", np.add, staged_add)(randn(64, 96), randn(96))
 
 

@@ -19,6 +19,7 @@ from fuser.dialects.index import (
     evaluate,
     less,
     row_major,
+    stride_of,
     substitute,
 )
 from fuser.dialects.index.walk import map_parts
@@ -29,22 +30,25 @@ from fuser.dialects.target import WARP
 from fuser.dialects.types import FULL_ALIGNMENT, array_of
 from fuser.passes.kernel.common.edits import declared_in, written_in
 
-Wraps = dict[Expr, tuple[Expr, Expr]]
-"""For a division, the test that all lanes have one quotient, and its value then."""
 Place = tuple[SSAValue, Expr]
 """A buffer, and an index in it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Access:
-    """Where `guard` holds, lane v touches the element `base + offsets[v]`."""
+    """It runs where `guard` holds. If `regular` holds too, lane v touches `index`.
+
+    That is `base + offsets[v]`. Under a mask, or where it is not regular, it may go `by_lane`.
+    """
 
     op: LoadOp | StoreOp
     buffer: SSAValue
     guard: Expr
+    regular: Expr
+    index: Expr
     base: Expr
     offsets: tuple[int, ...]
-    is_masked_by_lane: bool
+    by_lane: bool
 
     @property
     def start(self) -> Expr:
@@ -67,7 +71,7 @@ class Window:
 
 def accesses_in(loop: ForOp) -> list[Access]:
     """The loads that could all run before the loop, and the stores that could all run after it."""
-    v, inner = loop.var, declared_in(loop.body)
+    v, inner, written = loop.var, declared_in(loop.body), written_in(loop)
 
     def visit(block: Block, guard: Expr) -> Iterator[Access]:
         for op in ops_in(block):
@@ -77,19 +81,43 @@ def accesses_in(loop: ForOp) -> list[Access]:
                 continue
             if loop.is_ancestor(op.buffer.owner) or any(e.vars & inner for e in op.exprs()):
                 continue
-            first = substitute(op.index, {v: ZERO})
+            only_read = isinstance(op, LoadOp) and op.buffer not in written
+            index, regular = _unwrapped(op.index, v) if only_read else (op.index, TRUE)
+            first = substitute(index, {v: ZERO})
             base = first - dict(first.terms).get(ONE, 0)
-            if (offset := op.index - base).vars <= {v}:
+            if (offset := index - base).vars <= {v}:
                 offsets = (int(evaluate(offset, {v.name: lane})) for lane in range(v.hi + 1))
-                by_lane = isinstance(op, LoadOp) and v in op.mask.vars
-                yield Access(op, op.buffer, guard, base, tuple(offsets), by_lane)
+                by_lane = isinstance(op, LoadOp) and (v in op.mask.vars or regular is not TRUE)
+                yield Access(op, op.buffer, guard, regular, index, base, tuple(offsets), by_lane)
 
     found, ops = list(visit(loop.body, TRUE)), walk(loop, MemoryOp)
-    for buffer in written_in(loop):
+    for buffer in written:
         own = [access for access in found if access.buffer is buffer]
         if len(own) != sum(buffer in op.operands for op in ops) or _is_carried(own):
             found = [access for access in found if access.buffer is not buffer]
     return found
+
+
+def _unwrapped(index: Expr, v: Var) -> tuple[Expr, Expr]:
+    """An index, given that its lanes have one quotient in each `(x + v) // n`; and that test.
+
+    It is worth a branch only if n is so large that in most warps all threads pass.
+    """
+    tests = []
+
+    def visit(e: Expr) -> Expr:
+        if v not in e.vars or e is v:
+            return e
+        if e.op in ("floordiv", "mod"):
+            x, n = e.args[0] - v, e.args[1]
+            is_size = all(symbol.hint is not None for symbol in n.vars)
+            if v not in x.vars and is_size and estimate(n) >= 2 * WARP * (v.hi + 1):
+                tests.append(less(x % n + v.hi, n))
+                unwrapped: Expr = x % n + v if e.op == "mod" else x // n
+                return unwrapped
+        return map_parts(e, visit)
+
+    return (index, TRUE) if stride_of(index, v) is not None else (visit(index), all_of(tests))
 
 
 def _is_carried(accesses: Sequence[Access]) -> bool:
@@ -109,7 +137,7 @@ def windows_of(accesses: Sequence[Access]) -> Iterator[Window]:
     groups: dict[object, list[Access]] = {}
     for a in accesses:
         mask = a.op.mask if isinstance(a.op, LoadOp) else None
-        groups.setdefault((a.buffer, a.base, a.guard, mask), []).append(a)
+        groups.setdefault((a.buffer, a.base, a.guard, a.regular, mask), []).append(a)
     for group in groups.values():
         clusters: list[list[Access]] = []
         for access in sorted(group, key=lambda a: min(a.offsets)):
@@ -121,10 +149,10 @@ def windows_of(accesses: Sequence[Access]) -> Iterator[Window]:
 
 
 def _windows(cluster: Sequence[Access]) -> Iterator[Window]:
-    """A masked lane fills its element with 0, so no other lane may use that element."""
+    """A lane that goes by itself fills its element as it likes, so no other may use that one."""
     offsets = [offset for access in cluster for offset in access.offsets]
     size = len(set(offsets))
-    if cluster[0].is_masked_by_lane and size < len(offsets):
+    if cluster[0].by_lane and size < len(offsets):
         for access in cluster if len(cluster) > 1 else ():
             yield from _windows([access])
     elif size == max(offsets) - min(offsets) + 1:
@@ -143,32 +171,6 @@ def is_worth_shifting(window: Window, loads: int) -> bool:
         return False
     ops = (use.operation for use in op.buffer.uses)
     return not any(isinstance(other, MemoryOp) and op.buffer in other.writes for other in ops)
-
-
-def divisions_that_rarely_wrap(loop: ForOp, inner: set[Var]) -> Wraps:
-    """Each `(x + v) // n` or `(x + v) % n` in an address, where most warps stay within one n."""
-    v, found = loop.var, {}
-
-    def visit(e: Expr) -> Expr:
-        if v not in e.vars or e is v:
-            return e
-        if e.op in ("floordiv", "mod") and inner.isdisjoint(e.vars):
-            x, n = e.args[0] - v, e.args[1]
-            is_size = all(symbol.hint is not None for symbol in n.vars)
-            if v not in x.vars and is_size and estimate(n) >= 2 * WARP * (v.hi + 1):
-                found[e] = less(x % n + v.hi, n), x % n + v if e.op == "mod" else x // n
-        return map_parts(e, visit)
-
-    for op in walk(loop, MemoryOp):
-        if isinstance(op, LoadOp | StoreOp) and array_of(op.buffer).memory == "global":
-            visit(op.index)
-    return found
-
-
-def unwrapped(e: Expr, wraps: Wraps) -> Expr:
-    if e in wraps:
-        return wraps[e][1]
-    return map_parts(e, lambda part: unwrapped(part, wraps)) if e.vars and e.op != "var" else e
 
 
 def pieces(ends: Sequence[Place], count: int) -> list[tuple[int, int]]:

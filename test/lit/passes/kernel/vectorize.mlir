@@ -59,7 +59,7 @@ kernel.func @unaligned_rows(%x: !tensor.array<[32, n + 3], f32>) grid [1, 1, 1] 
 
 // Few vectors wrap around the end of w. The others are cut out of two aligned ones.
 // CHECK-LABEL: @odd_period
-// CHECK:      kernel.if (tid.x * 8) mod 1001 < 994 {
+// CHECK:      kernel.if {{.*}}(tid.x * 8) mod 1001 < 994{{.*}} {
 // CHECK:        kernel.copy 8 from %w[{{.*}}] to %[[AROUND:.*]][0]
 // CHECK-NEXT:   kernel.copy 8 from %w[{{.*}}] to %[[AROUND]][8]
 // CHECK-NEXT:   kernel.shift 8 from %[[AROUND]][
