@@ -45,6 +45,13 @@ def version() -> str:
 @functools.lru_cache(maxsize=512)
 def build(text: str, arch: str) -> Binary:
     """Builds a file that holds one kernel, for an architecture such as "sm_90"."""
+    binary = _build(text, arch)
+    # Left to itself, ptxas may spill to fit one more block. Asking for one block lifts its limit.
+    roomy = re.sub(r"(__launch_bounds__\(\d+)\)", r"\1, 1)", text)
+    return _build(roomy, arch) if binary.spills and roomy != text else binary
+
+
+def _build(text: str, arch: str) -> Binary:
     cubin, log = _compile(text, arch, "CUBIN")
 
     def count(what: str) -> int:

@@ -51,22 +51,24 @@ class AutoSchedule(ModulePass):
         for function in pending:
             schedule = load(function, target_of(op))
             _start_afresh(schedule)
-            _schedule(schedule, KNOBS[self.variant])
+            complete = _schedule(schedule, KNOBS[self.variant])
             launches = plan_launches(schedule)
             if len(launches) <= 1:
                 save(function, schedule)
                 continue
             for later in separate(op, function, schedule, launches)[1:]:
-                later.schedule, later.resident = "", 0
-                pending.append(later)
+                if not complete:
+                    later.schedule, later.resident = "", 0
+                    pending.append(later)
 
 
-def _schedule(schedule: Schedule, knobs: Knobs) -> None:
-    schedule.author = "automatic"
+def _schedule(schedule: Schedule, knobs: Knobs) -> bool:
+    """Says whether the stages of later launches, if there are any, have their schedules too."""
+    schedule.author, complete = "automatic", False
     if any(stage.matmul for stage in schedule.stages) and matmul.accepts(schedule):
         matmul.schedule_matmul(schedule)
     elif schedule.reductions:
-        schedule_reductions(schedule, knobs)
+        complete = schedule_reductions(schedule, knobs)
     else:
         alike: dict[frozenset[Var], list[Stage]] = {}
         for stage in schedule.stages:
@@ -74,6 +76,7 @@ def _schedule(schedule: Schedule, knobs: Knobs) -> None:
         for stages in alike.values():
             schedule_pointwise(schedule.fuse(stages), knobs)
     schedule.settle()
+    return complete
 
 
 def _start_afresh(schedule: Schedule) -> None:

@@ -62,7 +62,7 @@ class Axes:
         def visit(axis: Var) -> None:
             transform = None if axis in stop else self.made_by.get(axis)
             if transform is not None and transform not in found:
-                for source in transform.inputs:
+                for source in (*transform.inputs, *sorted(needs(transform), key=str)):
                     visit(source)
                 found[transform] = None
 

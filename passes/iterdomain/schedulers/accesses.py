@@ -58,7 +58,7 @@ class Access:
     @property
     def bytes(self) -> int:
         """How much it typically touches."""
-        return estimate(size_of(self.axes)) * self.itemsize
+        return min(estimate(size_of(self.axes)), estimate(self.array.size)) * self.itemsize
 
     def stride(self, axis: Var) -> float:
         """The typical distance between neighbours along `axis`; infinite if it has none."""
@@ -113,6 +113,6 @@ def memory_order(axes: Iterable[Var], accesses: Sequence[Access]) -> list[Var]:
 
 def widest_vector(accesses: Sequence[Access]) -> int:
     """How many elements of the widest type, among the large accesses, one instruction can move."""
-    most = max((len(access.axes) for access in accesses), default=0)
-    sizes = (access.itemsize for access in accesses if len(access.axes) == most)
+    most = max((access.bytes for access in accesses), default=0)
+    sizes = (access.itemsize for access in accesses if 4 * access.bytes > most)
     return FULL_ALIGNMENT // max(sizes, default=FULL_ALIGNMENT)

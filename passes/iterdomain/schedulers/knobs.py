@@ -9,25 +9,27 @@ from dataclasses import dataclass
 class Knobs:
     threads: int = 256
     """In a block, where the shape leaves the choice."""
-    in_flight: int = 64
+    in_flight: int = 32
     """Bytes that a thread loads before it uses any."""
+    in_registers: int = 64
+    """The most bytes of a row that a thread keeps in registers."""
+    in_shared: int = 256
+    """Bytes of a longer row that a thread keeps in shared memory."""
     held: int = 32 << 10
-    """Bytes of a long row that one block of a cluster keeps on chip."""
-    in_registers: int = 128
-    """The most bytes of a row that a thread keeps; more go to shared memory."""
+    """Bytes of a still longer row that each block of a cluster keeps."""
     occupancy: int = 1024
     """Threads on each multiprocessor that a reduction spreads out to reach."""
-    spare: int = 0
-    """Registers that a thread may use besides those for its data; 0 for any number."""
-    prefetch: int = 3
+    share: int = 256 << 10
+    """Bytes that a block reads of a reduction that is finished by a later launch."""
+    prefetch: int = 2
     """Buffers for the rows that a block walks through in turn."""
 
 
 KNOBS = (
     Knobs(),
-    Knobs(threads=128),
-    Knobs(in_flight=32, prefetch=2),
-    Knobs(threads=128, in_flight=128, occupancy=512),
-    Knobs(threads=512, occupancy=2048, held=64 << 10),
-    Knobs(in_registers=64, held=64 << 10, prefetch=1),
+    Knobs(threads=128, in_shared=128),
+    Knobs(in_flight=64, prefetch=3, share=1 << 20),
+    Knobs(threads=128, in_flight=64, in_registers=128, held=64 << 10),
+    Knobs(threads=512, occupancy=2048, held=16 << 10),
+    Knobs(in_flight=16, in_registers=32, share=128 << 10),
 )

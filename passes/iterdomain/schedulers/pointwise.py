@@ -39,7 +39,7 @@ def schedule_pointwise(stage: Stage, knobs: Knobs) -> None:
     streams = [read for read in reads if len(read.axes) == len(order)]
     loaded = vector * sum(read.itemsize for read in streams)
     room = size // (vector * target.multiprocessors * target.threads)
-    unroll = max(min(knobs.in_flight // max(loaded, vector * writes[0].itemsize), 8, room), 1)
+    unroll = max(min(knobs.in_flight // 2 // max(loaded, vector * writes[0].itemsize), 8, room), 1)
     unroll = power_of_two(unroll + 1) // 2
     threads = knobs.threads if room else knobs.threads // 2
     nodes = [read.node for read in streams] if unroll > 1 else []
@@ -82,7 +82,8 @@ def _transpose(stage: Stage, order: list[Var], across: list[Access], knobs: Knob
         return False
     staged = _computed_from(stage, [read.node for read in across])
     area = min(_TILE, power_of_two((40 << 10) / sum(node.dtype.size for node in staged)) // 2)
-    if area < knobs.threads:
+    threads = min(2 * knobs.threads, area // 8, 512)
+    if threads < knobs.threads // 2:
         return False
     side = power_of_two(area**0.5)
     height = min(power_of_two(lengths[0]), max(side, area // power_of_two(lengths[1])))
@@ -108,7 +109,7 @@ def _transpose(stage: Stage, order: list[Var], across: list[Access], knobs: Knob
             each.set_layout([loops.position(row), loops.position(column)], padding)
         slow, fast = (row, column) if is_in else (column, row)
         fast, lane = loops.split(fast, vector_in if is_in else vector_out)
-        turn, thread = loops.split(loops.merge([slow, fast]), knobs.threads)
+        turn, thread = loops.split(loops.merge([slow, fast]), threads)
         loops.arrange((block, "BIDx"), (turn, "unroll"), (thread, "TIDx"), (lane, "vectorize"))
     return True
 

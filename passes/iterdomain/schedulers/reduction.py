@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fuser.dialects.index import ONE, ZERO, Var, divides, estimate
+from fuser.dialects.index import ONE, ZERO, Expr, Var, divides, estimate, substitute, unflatten
+from fuser.dialects.iterdomain.stages import Loop
+from fuser.dialects.kernel.control import extent_of
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedule import Schedule
 from fuser.passes.iterdomain.schedulers.accesses import reads_of, size_of
 from fuser.passes.iterdomain.schedulers.knobs import Knobs
 from fuser.passes.iterdomain.schedulers.loops import Axis, Loops
 from fuser.passes.iterdomain.schedulers.rows import Rows, find_rows, overwrites
-from fuser.passes.iterdomain.schedulers.tiling import Chooser, Tiling, reused, streams_of
+from fuser.passes.iterdomain.schedulers.tiling import Tiling, choose_tiling
 from fuser.passes.iterdomain.stage import Stage
 from fuser.passes.iterdomain.values import Value
 
@@ -19,17 +21,20 @@ _CACHED = 1 << 20
 """Bytes of a broadcast operand beyond which the order of blocks matters to the cache."""
 
 
-def schedule_reductions(schedule: Schedule, knobs: Knobs) -> None:
-    """Schedules what one launch can do, and leaves the other stages for later ones."""
+def schedule_reductions(schedule: Schedule, knobs: Knobs) -> bool:
+    """Schedules what the first launch can do. Says whether it has scheduled later ones too."""
     rows = find_rows(schedule)
-    tiling = Chooser(rows, schedule.target, knobs).choose()
+    tiling = choose_tiling(rows, schedule.target, knobs)
     if tiling is None:
         rows = find_rows(schedule, columns=False)
-        tiling = Chooser(rows, schedule.target, knobs).choose()
+        tiling = choose_tiling(rows, schedule.target, knobs)
         assert tiling is not None
-    if tiling.parts > 1:
+    # A normalisation in parts needs no launch in between: each block merges the parts itself.
+    whole = len(rows.levels) == 2 and not any(s.reducers for s in rows.levels[1]) and not rows.later
+    if tiling.parts > 1 and not whole:
         rows = find_rows(schedule, columns=False, finished=False)
     _Scheduler(schedule, rows, tiling).run()
+    return tiling.parts > 1 and whole
 
 
 class _Scheduler:
@@ -65,6 +70,19 @@ class _Scheduler:
                 ]
                 (stage.rfactor(local) if local else stage.cache_before()).set_memory("global")
                 stage.launch = 1
+                if len(rows.levels) > 1 and t.parts > 1:
+                    self._merge_parts(stage, spread)
+                else:
+                    stage.loops = tuple(map(Loop, stage.domain))
+
+    def _merge_parts(self, stage: Stage, part: Axis) -> None:
+        """Has the threads along a row share out its parts, alike in every block."""
+        loops, kind = Loops(stage), "TIDx" if self.rows.inner else "TIDy"
+        if part is not None:
+            stage.parallelize(loops.position(part), "serial")
+        rest = [loop for loop in stage.loops if loop.axis is not part]
+        step, thread = loops.split(part, self.tiling.threads)
+        loops.arrange((step, "unroll"), (thread, kind), *rest)
 
     def _fuse(self, level: Sequence[Stage]) -> list[Stage]:
         """One stage for the row reductions of a level, one for its columns, one for its outputs."""
@@ -81,7 +99,7 @@ class _Scheduler:
     def _cache(self) -> None:
         """Loads each step's vectors before it computes, and rows that are used twice only once."""
         rows, t = self.rows, self.tiling
-        streams = [read.node for read in streams_of(rows)]
+        streams = [read.node for read in rows.streams]
         if rows.inner and len(rows.levels) > 1:
             self._cache_row_operands()
         if t.prefetch > 1:
@@ -92,7 +110,7 @@ class _Scheduler:
             self._copy(rows.wide, streams, "local", "turn")
         else:
             held = self._copy(
-                rows.wide, [read.node for read in reused(rows) if t.held], "shared", "turn"
+                rows.wide, [read.node for read in rows.reused if t.held], "shared", "turn"
             )
             for level in rows.levels:
                 nodes = {read for stage in level for read in stage.reads}
@@ -123,30 +141,47 @@ class _Scheduler:
             cache.via = "cp.async" if memory == "shared" and not cache.values[0].binds else ""
         return caches
 
-    def _tile_rows(self, loops: Loops) -> list[tuple[Axis, str]]:
-        t, inner = self.tiling, self.rows.inner
-        rest, lane = loops.split(loops.merge(self.row_order), 1 if inner else t.vector)
-        block, thread = loops.split(rest, t.rows)
-        turn, block = loops.split(block, t.walkers, always=True) if t.walkers else (None, block)
-        return [
-            (block, "BIDx"),
-            (turn, "serial"),
-            (thread, "TIDy" if inner else "TIDx"),
-            (lane, "vectorize"),
-        ]
+    def _tile_rows(self, loops: Loops, shift: Expr = ZERO) -> list[tuple[Axis, str]]:
+        t, inner, turn = self.tiling, self.rows.inner, None
+        rest, lane = loops.split(loops.merge(self.row_order), 1 if inner else t.vector, shift)
+        if t.walkers and t.shift is not ZERO:
+            rest, block = loops.split(rest, t.walkers, always=True)
+            turn, thread = loops.split(rest, t.rows, always=t.rows > 1)
+        else:
+            block, thread = loops.split(rest, t.rows)
+            if t.walkers:
+                turn, block = loops.split(block, t.walkers, always=True)
+        threads = "TIDy" if inner else "TIDx"
+        return [(block, "BIDx"), (turn, "serial"), (thread, threads), (lane, "vectorize")]
+
+    def _shift_of(self, first: Axis, axes: Sequence[Var]) -> Expr:
+        """The shift of every line whose number along `axes` is `first`, modulo a vector."""
+        assert first is not None
+        at = unflatten(first, [extent_of(axis) for axis in axes])
+        return substitute(self.tiling.shift, dict(zip(axes, at, strict=True)))
 
     def _tile(self, stage: Stage, inside: str) -> Axis:
         """Tiles a stage over the whole domain, and inlines it `inside` the "turn" or the "step".
 
         Gives the axis along which its partial results are left to a later launch.
         """
-        t, inner, loops = self.tiling, self.rows.inner, Loops(stage)
-        *outer, row_lane = self._tile_rows(loops)
-        rest, lane = loops.split(loops.merge(self.rows.reduced), t.vector if inner else 1, t.shift)
+        t, rows, loops = self.tiling, self.rows, Loops(stage)
+        inner, shifted, part, lane = rows.inner, t.shift is not ZERO, None, None
+        rest = loops.merge(rows.reduced)
+        if inner:
+            *outer, row_lane = self._tile_rows(loops)
+            shift = self._shift_of(outer[0][0], rows.kept) if shifted and t.walkers else t.shift
+            rest, lane = loops.split(rest, t.vector, shift)
+        elif shifted:
+            rest, part = loops.split(rest, t.parts, always=True)
+            *outer, row_lane = self._tile_rows(loops, self._shift_of(part, rows.reduced))
+        else:
+            *outer, row_lane = self._tile_rows(loops)
         rest, thread = loops.split(rest, t.threads)
         rest, unrolled = loops.split(rest, t.unroll)
-        rest, rank = loops.split(rest, t.cluster)
-        step, part = loops.split(rest, t.parts)
+        step, rank = loops.split(rest, t.cluster)
+        if part is None:
+            step, part = loops.split(step, t.parts)
         tile = t.threads * t.unroll * (t.vector if inner else 1)
         ragged = t.shift is not ZERO or not divides(tile, size_of(self.rows.reduced))
         whole = None

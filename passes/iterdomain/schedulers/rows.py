@@ -12,6 +12,7 @@ from fuser.dialects.index import TRUE, Var, estimate
 from fuser.passes.iterdomain.nesting import overwriters_of
 from fuser.passes.iterdomain.schedule import Schedule
 from fuser.passes.iterdomain.schedulers.accesses import (
+    Access,
     memory_order,
     reads_of,
     size_of,
@@ -42,6 +43,18 @@ class Rows:
     @property
     def columns(self) -> list[Stage]:
         return [s for s in self.wide if s.reducers and set(s.keeps) != set(self.kept)]
+
+    @property
+    def streams(self) -> list[Access]:
+        """The reads that differ in every row and column."""
+        rank = len(self.kept + self.reduced)
+        return [read for read in reads_of(self.wide) if len(read.axes) == rank]
+
+    @property
+    def reused(self) -> list[Access]:
+        """The streams that more than one level reads."""
+        by_level = [{read.node for read in reads_of(level)} for level in self.levels]
+        return [read for read in self.streams if sum(read.node in nodes for nodes in by_level) > 1]
 
 
 def find_rows(schedule: Schedule, columns: bool = True, finished: bool = True) -> Rows:

@@ -6,9 +6,8 @@ import math
 from dataclasses import dataclass
 
 from fuser.dialects.index import ZERO, Expr, estimate, substitute
-from fuser.dialects.target import MAX_CLUSTER, MAX_THREADS, REGISTERS, WARP, Target
+from fuser.dialects.target import MAX_CLUSTER, REGISTERS, WARP, Target
 from fuser.passes.iterdomain.schedulers.accesses import (
-    Access,
     power_of_two,
     reads_of,
     size_of,
@@ -21,7 +20,11 @@ from fuser.passes.iterdomain.schedulers.rows import Rows
 _SHORT = 64 << 10
 """Bytes that one block reads in about the time of a launch."""
 _LINE = 128
+_WIDEST = 512
+"""Threads in a block. With more, each would have too few registers."""
 _MAX_UNROLL = 32
+_SCRATCH = 16 << 10
+"""Shared memory that is left for exchanges."""
 
 
 @dataclass
@@ -47,195 +50,203 @@ class Tiling:
     resident: int = 0
 
 
-def streams_of(rows: Rows) -> list[Access]:
-    """The reads that differ in every row and column, or failing those, in every column."""
-    reads = [read for read in reads_of(rows.wide) if not read.axes.isdisjoint(rows.reduced)]
-    return [read for read in reads if len(read.axes) == len(rows.kept + rows.reduced)]
-
-
-def reused(rows: Rows) -> list[Access]:
-    """The streams that more than one level reads."""
-    by_level = [{read.node for read in reads_of(level)} for level in rows.levels]
-    return [read for read in streams_of(rows) if sum(read.node in nodes for nodes in by_level) > 1]
+def choose_tiling(rows: Rows, target: Target, knobs: Knobs) -> Tiling | None:
+    """None if the rows are too long to be reduced along with their columns."""
+    chooser = _Chooser(rows, target, knobs)
+    if rows.columns:
+        return chooser.with_columns()
+    return chooser.inner() if rows.inner else chooser.outer()
 
 
 def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
-class Chooser:
+def _vectors(rows: Rows, target: Target) -> Tiling:
+    writes = writes_of(rows.wide)
+    large = [*writes, *rows.streams] or reads_of(rows.wide)
+    axes, most = rows.reduced if rows.inner else rows.kept, widest_vector(large)
+    if not large or not axes:
+        return Tiling(1)
+    deciding, length = writes or large, estimate(size_of(axes))
+    width = max(access.width(axes, most) for access in deciding)
+    # Across rows, blocks are dealt the rows of one shift, and each shift leaves a partial result.
+    many = estimate(size_of(rows.kept if rows.inner else rows.reduced)) >= 32 * most
+    many &= sum(access.bytes for access in large) > target.multiprocessors * 2 * _SHORT
+    if rows.inner and not rows.columns:
+        shiftable = length >= 8 * most
+    else:
+        shiftable = length >= 12 * most and many and (rows.inner or len(rows.levels) == 1)
+    if width < most and shiftable:
+        leader = max(deciding, key=lambda access: access.bytes)
+        shift = substitute(leader.offset, dict.fromkeys(axes, ZERO)) % most
+        if not leader.node.binds and leader.width(axes, most, shift) == most:
+            return Tiling(most, shift)
+    return Tiling(min(width, power_of_two(length)))
+
+
+class _Chooser:
+    """A step is what a thread loads of a row at once: a vector along it, or across it."""
+
     def __init__(self, rows: Rows, target: Target, knobs: Knobs) -> None:
         self.rows, self.target, self.knobs = rows, target, knobs
-        self.count, self.length = estimate(size_of(rows.kept)), estimate(size_of(rows.reduced))
-        self.tiling = self._vectors()
-        vector, streams = self.tiling.vector, streams_of(rows)
-        self.loaded = vector * max(sum(read.itemsize for read in streams), 1)
-        """Bytes that a thread loads in one step."""
-        self.kept = vector * sum(read.itemsize for read in reused(rows))
+        self.tiling = t = _vectors(rows, target)
+        count = estimate(size_of(rows.kept))
+        self.count = count if rows.inner else _ceil(count + t.shift.hi, t.vector)
+        self.loaded = t.vector * max(sum(read.itemsize for read in rows.streams), 1)
+        """Bytes in a step."""
+        self.kept = t.vector * sum(read.itemsize for read in rows.reused)
         """Bytes of those that are used again."""
+        length = size_of(rows.reduced) + t.shift.hi * rows.inner
+        per_step = t.vector if rows.inner else 1
+        self.steps, self.most_steps = (_ceil(n, per_step) for n in (estimate(length), length.hi))
+        if self.kept and self.most_steps <= 4 * self.steps:
+            self.steps = self.most_steps
         self.most_cluster = MAX_CLUSTER if target.has_clusters else 1
         self.enough = target.multiprocessors * knobs.occupancy
-        self.unroll = min(max(knobs.in_flight // self.loaded, 1), 8)
+        self.unroll = min(max(knobs.in_flight // self.loaded, 1), 16)
 
-    def _vectors(self) -> Tiling:
-        rows, writes = self.rows, writes_of(self.rows.wide)
-        large = [*writes, *streams_of(rows)] or reads_of(rows.wide)
-        axes, most = rows.reduced if rows.inner else rows.kept, widest_vector(large)
-        if not large or not axes:
-            return Tiling(1)
-        deciding = writes or large
-        width = max(access.width(axes, most) for access in deciding)
-        if width < most and rows.inner and not rows.columns and self.length >= 8 * most:
-            leader = max(deciding, key=lambda access: access.bytes)
-            shift = substitute(leader.offset, dict.fromkeys(axes, ZERO)) % most
-            if not leader.node.binds and leader.width(axes, most, shift) == most:
-                return Tiling(most, shift)
-        return Tiling(min(width, power_of_two(estimate(size_of(axes)))))
-
-    def _steps(self, most: bool = False) -> int:
-        """The vectors, or elements, that a row typically has; or the `most` that it can have."""
-        length = size_of(self.rows.reduced).hi if most else self.length
-        return (
-            _ceil(length + self.tiling.shift.hi, self.tiling.vector) if self.rows.inner else length
-        )
-
-    def choose(self) -> Tiling | None:
-        """None if the rows are too long to be reduced along with their columns."""
-        if self.rows.columns:
-            return self._with_columns()
-        if self.rows.inner:
-            self._inner()
-        else:
-            self._outer()
-        self._hold()
-        t = self.tiling
-        if self.knobs.spare:
-            registers = t.unroll * self.loaded // 4 + self.knobs.spare
-            t.resident = min(REGISTERS // registers, self.target.threads) // (t.threads * t.rows)
-        return self.tiling
-
-    def _spread(self, steps: int, unroll: int, most: int) -> tuple[int, int]:
-        """Threads that cover `steps` with few idle, in about `unroll` steps each; and that number."""
+    def _spread(self, steps: int, unroll: int, most: int) -> None:
+        """Chooses threads that cover `steps` with few idle, in about `unroll` steps each."""
 
         def cost(threads: int) -> float:
             each = _ceil(steps, threads)
             uneven = 1.0 if threads.bit_count() == 1 else 1.05
-            return threads * each / steps * uneven * (1 + 0.3 * abs(math.log2(each / unroll)))
+            return threads * each * uneven * (1 + 0.3 * abs(math.log2(each / unroll)))
 
-        least = min(_LINE // 2 * self.tiling.vector // self.loaded, power_of_two(steps), 4)
+        least = min(power_of_two(steps), 4)  # So that a row's part of a load is whole sectors.
         choices = [n for n in (1, 2, 4, 8, 16, *range(WARP, most + 1, WARP)) if n >= least]
-        threads = min(choices, key=cost)
-        return threads, _ceil(steps, threads)
-
-    def _inner(self) -> None:
-        t, knobs, steps = self.tiling, self.knobs, self._steps()
-        if self.kept and self._steps(most=True) <= 4 * steps:
-            steps = self._steps(most=True)
-        if self.kept and steps * self.kept > 2 * knobs.held:
-            t.cluster = min(power_of_two(steps * self.kept / knobs.held), self.most_cluster)
-        while (
-            t.cluster < self.most_cluster
-            and self.count * t.cluster * knobs.threads < self.enough // 2
-            and steps * self.loaded > t.cluster * knobs.held // 2
-        ):
-            t.cluster *= 2
-        if self._is_starved(self.count * t.cluster, steps * self.loaded // t.cluster):
-            most = _ceil(steps, knobs.threads * self.unroll)
-            t.cluster, t.parts = 1, min(_ceil(self.enough, self.count * knobs.threads), most)
-        steps = _ceil(steps, t.cluster * t.parts)
-        blocks = self.count * t.cluster * t.parts
-        unroll = min(self.unroll, max(4 * blocks * steps // self.enough, 1))
-        few = blocks * knobs.threads < self.enough // 2
-        widest = max(knobs.threads, 512) if few or (self.kept and t.cluster == 1) else knobs.threads
-        if self.kept and steps * self.kept > 2 * knobs.held:
-            widest = MAX_THREADS // 2
-        t.threads, t.unroll = self._spread(steps, unroll, widest)
-        spare = self.count // (2 * self.target.multiprocessors)
-        t.rows = max(
-            min(knobs.threads // t.threads, power_of_two(spare + 1) // 2), WARP // t.threads, 1
-        )
+        self.tiling.threads = min(choices, key=cost)
+        self.tiling.unroll = _ceil(steps, self.tiling.threads)
 
     def _is_starved(self, blocks: int, bytes_each: int) -> bool:
         """Whether so few blocks have so much to read that a second launch is the quicker way."""
         return blocks < 0.7 * self.target.multiprocessors and bytes_each > 2 * _SHORT
 
-    def _outer(self) -> None:
-        t, knobs, steps = self.tiling, self.knobs, self._steps()
-        vectors = _ceil(self.count, t.vector)
-        ways = min(power_of_two(self.enough / vectors), power_of_two(steps / 4))
-        if (
-            self.kept
-            and steps * self.kept <= knobs.in_registers * knobs.threads * self.most_cluster // 4
-        ):
-            ways = max(ways, power_of_two(steps * self.kept / knobs.in_registers))
-        line = max(_LINE * max(len(streams_of(self.rows)), 1) // self.loaded, 4)
-        wanted = min(
-            knobs.threads, max(knobs.threads // ways, min(line * (2 if ways > 64 else 1), WARP))
-        )
-        t.rows = (
-            vectors
-            if vectors <= min(2 * wanted, WARP)
-            else min(power_of_two(wanted), power_of_two(vectors))
-        )
-        whole = WARP // math.gcd(t.rows, WARP)
-        t.threads = max(min(knobs.threads // t.rows, ways) // whole, 1) * whole
-        tiles, rest = _ceil(vectors, t.rows), max(ways // power_of_two(t.threads), 1)
-        t.cluster = min(rest, self.most_cluster)
-        each = steps * self.loaded * t.rows // t.cluster
-        if each * t.cluster <= _SHORT // 2 and not self.kept:
-            t.cluster = 1
-        if rest > t.cluster and self._is_starved(tiles * t.cluster, each):
-            t.cluster, t.parts = (
-                1,
-                min(
-                    _ceil(self.enough, tiles * t.rows * t.threads),
-                    _ceil(steps, t.threads * self.unroll),
-                ),
-            )
-        most = (
-            self._steps(most=True) if self.kept and self._steps(most=True) <= 4 * steps else steps
-        )
-        t.unroll = _ceil(most, t.threads * t.cluster * t.parts)
+    def _cut_into_parts(self, tiles: int, threads: int) -> None:
+        """Spreads each of `tiles` over blocks that leave partial results for a later launch."""
+        t, rows = self.tiling, self.rows
+        blocks = max(self.enough // (threads * t.rows), self.bytes // self.knobs.share)
+        t.cluster, t.parts = 1, min(_ceil(blocks, tiles), _ceil(self.steps, threads * self.unroll))
+        if len(rows.levels) > 1:  # Each block of the later launch reads all parts of its tile.
+            state = sum(dtype.size for stage in rows.levels[0] for dtype in stage.dtypes)
+            ratio = self.steps * self.loaded / (state * (1 if rows.inner else t.vector))
+            waves = max(int(ratio**0.5) * tiles // self.target.multiprocessors, 1)
+            t.parts = min(t.parts, max(waves * self.target.multiprocessors // tiles, 2))
 
-    def _hold(self) -> None:
+    @property
+    def bytes(self) -> int:
+        return self.count * self.steps * self.loaded
+
+    def inner(self) -> Tiling:
+        t, knobs, held = self.tiling, self.knobs, self.steps * self.kept
+        if held > 2 * knobs.held:
+            t.cluster = min(_ceil(held, knobs.held), self.most_cluster)
+        while (
+            2 * t.cluster <= self.most_cluster
+            and self.count * t.cluster * knobs.threads < self.enough // 2
+            and self.steps * self.loaded > t.cluster * knobs.held // 2
+        ):
+            t.cluster *= 2
+        if self._is_starved(self.count * t.cluster, self.steps * self.loaded // t.cluster):
+            self._cut_into_parts(self.count, knobs.threads)
+        steps, blocks = _ceil(self.steps, t.cluster * t.parts), self.count * t.cluster * t.parts
+        unroll = min(self.unroll, max(4 * blocks * steps // self.enough, 1))
+        widest = knobs.threads
+        if blocks * knobs.threads < self.enough // 2:
+            widest = _WIDEST
+        elif self.kept and t.cluster == 1 and held <= _WIDEST * knobs.in_registers:
+            most = max(knobs.in_registers // self.kept, 1)
+            widest, unroll = _WIDEST, min(max(unroll, _ceil(steps, knobs.threads)), most)
+        elif self.kept and t.parts == 1:  # Few blocks fit in shared memory, so each is wider.
+            widest = min(power_of_two(steps * self.kept / knobs.in_shared), _WIDEST)
+        self._spread(steps, unroll, max(widest, WARP))
+        spare = power_of_two(self.count // (2 * self.target.multiprocessors) + 1) // 2
+        if t.cluster == 1 and held <= _WIDEST * knobs.in_registers:
+            t.rows = max(min(knobs.threads // t.threads, spare), WARP // t.threads, 1)
+        return self._hold()
+
+    def outer(self) -> Tiling:
+        t, knobs = self.tiling, self.knobs
+        ways = min(power_of_two(self.enough / self.count), power_of_two(self.steps / 4))
+        held = self.steps * self.kept
+        if 0 < held <= knobs.in_registers * knobs.threads * self.most_cluster // 4:
+            ways = max(ways, power_of_two(held / knobs.in_registers))
+        line = min(max(_LINE * max(len(self.rows.streams), 1) // self.loaded, 4), WARP)
+        is_large = self.bytes > self.target.multiprocessors * knobs.share
+        if t.shift is not ZERO:
+            self._shape_block(knobs.threads, max(ways // t.vector, 1), WARP)
+            self._cut_into_parts(_ceil(self.count, t.rows), t.threads)
+            t.parts = _ceil(t.parts, t.vector) * t.vector
+        elif is_large and len(self.rows.levels) == 1 and ways > knobs.threads // WARP:
+            self._shape_block(knobs.threads, ways, WARP)
+            self._cut_into_parts(_ceil(self.count, t.rows), t.threads)
+        else:
+            self._shape_block(knobs.threads, ways, line)
+            tiles, rest = _ceil(self.count, t.rows), max(ways // power_of_two(t.threads), 1)
+            each = self.steps * self.loaded * t.rows
+            if self.kept or each > 4 * _SHORT or self._is_starved(tiles, 4 * each):
+                t.cluster = min(rest, self.most_cluster)
+            if rest > t.cluster and self._is_starved(tiles * t.cluster, each // t.cluster):
+                if len(self.rows.levels) > 1:
+                    self._shape_block(2 * knobs.threads, ways, line)
+                self._cut_into_parts(_ceil(self.count, t.rows), t.threads)
+        t.unroll = _ceil(self.steps, t.threads * t.cluster * t.parts)
+        return self._hold()
+
+    def _shape_block(self, size: int, ways: int, narrowest: int) -> None:
+        """Gives a block of about `size` threads up to `ways` along a row, in whole warps."""
+        t, size = self.tiling, min(size, _WIDEST)
+        across = power_of_two(max(size // ways, narrowest))
+        few = self.count < min(2 * across, WARP + 1)
+        t.rows = self.count if few else min(across, power_of_two(self.count))
+        whole = WARP // math.gcd(t.rows, WARP)
+        if t.rows * whole > _WIDEST:
+            t.rows = power_of_two(t.rows)
+            whole = WARP // t.rows
+        t.threads = max(min(size // t.rows, ways) // whole, 1) * whole
+
+    def _hold(self) -> Tiling:
         """Given all the steps of a thread in `unroll`, decides where they stay and cuts it down."""
         t = self.tiling
-        covered = t.unroll * t.threads * t.cluster >= self._steps(most=True)
+        covered = t.unroll * t.threads * t.cluster >= self.most_steps
         if self.kept and covered and t.parts == 1:
-            if t.unroll * self.kept <= self.knobs.in_registers and t.unroll <= _MAX_UNROLL:
+            if t.unroll * self.kept <= 1.25 * self.knobs.in_registers and t.unroll <= _MAX_UNROLL:
                 t.held = "local"
-                return
+                return t
             padded = _ceil(t.unroll, self.unroll) * self.unroll
-            if padded * self.kept * t.threads * t.rows <= self.target.shared - (16 << 10):
+            if padded * self.kept * t.threads * t.rows <= self.target.shared - _SCRATCH:
                 t.held = "shared"
-        if t.unroll > 3 * self.unroll // 2 or t.held:
-            t.unroll = self.unroll
+        # Where blocks are too few to fill the device, each thread has more loads in flight.
+        threads = _ceil(self.count, t.rows) * t.cluster * t.parts * t.rows * t.threads
+        most = min(self.unroll * (1 if threads > self.enough or t.held else 2), 16)
+        t.unroll = t.unroll if t.unroll <= 3 * most // 2 and not t.held else most
+        return t
 
-    def _with_columns(self) -> Tiling | None:
-        t, knobs, steps = self.tiling, self.knobs, self._steps(most=True)
+    def with_columns(self) -> Tiling | None:
+        t, knobs, processors = self.tiling, self.knobs, self.target.multiprocessors
         state = t.vector * sum(dtype.size for stage in self.rows.columns for dtype in stage.dtypes)
         each = state + self.loaded
-        unroll = max(min(2 * knobs.in_flight // each, _MAX_UNROLL), 1)
-        most = max(min(256 // each, _MAX_UNROLL), 1)
-        widest = MAX_THREADS // 2
-        t.cluster = power_of_two(steps / (most * widest))
-        if t.cluster > self.most_cluster or each > 512:
+        most = max(min(192 // each, _MAX_UNROLL // 2), 1)
+        t.cluster = power_of_two(self.most_steps / (most * _WIDEST))
+        if t.cluster > self.most_cluster or each > 256:
             return None
-        t.threads, t.unroll = self._spread(_ceil(steps, t.cluster), unroll, widest)
-        t.rows, t.held = max(2 * knobs.threads // t.threads, 1), "local"
-        threads = t.threads * t.rows
-        registers = t.unroll * each // 4 + (knobs.spare or 48)
-        t.resident = max(min(REGISTERS // (threads * registers), knobs.occupancy // threads), 1)
-        turns = _ceil(self.count, t.rows)
-        t.resident = max(min(t.resident, turns // (16 * self.target.multiprocessors)), 1)
-        ring = t.unroll * threads * self.loaded
-        if all(read.itemsize * t.vector >= 4 for read in streams_of(self.rows)):
-            room = (
-                self.target.shared // t.resident
-                - (4 << 10)
-                - (t.rows > 1) * t.unroll * threads * state
-            )
-            t.prefetch = max(min(knobs.prefetch, room // ring), 1)
-        walkers = self.target.multiprocessors * t.resident // t.cluster
-        t.walkers = max(_ceil(turns, _ceil(turns, max(min(walkers, turns // 2), 1))), 1)
+        unroll = max(min(6 * knobs.in_flight // each, most), 1)
+        self._spread(_ceil(self.most_steps, t.cluster), power_of_two(unroll + 1) // 2, _WIDEST)
+        t.rows, t.held = max(knobs.threads // t.threads, 1), "local"
+        threads, turns = t.threads * t.rows, _ceil(self.count, t.rows)
+        registers = t.unroll * each // 3 + 56
+        fitting = min(REGISTERS // (threads * registers), knobs.occupancy // threads)
+        t.resident = max(min(fitting, turns // (16 * processors)), 1)
+        if all(read.itemsize * t.vector >= 4 for read in self.rows.streams):
+            exchange = (t.rows > 1) * t.unroll * threads * state
+            room = (self.target.shared - _SCRATCH) // t.resident - exchange
+            t.prefetch = max(min(knobs.prefetch, room // (t.unroll * threads * self.loaded)), 1)
+        usable = (
+            processors if t.cluster <= 2 else processors * 10 // 11
+        )  # Wide clusters leave gaps.
+        walkers = max(min(usable * t.resident // t.cluster, turns // 2), 1)
+        t.walkers = _ceil(turns, _ceil(turns, walkers))
+        if t.shift is not ZERO:
+            t.walkers = max(walkers // t.vector, 1) * t.vector
         return t
