@@ -110,6 +110,15 @@ def test_views_of_operands_and_result():
     assert "tma_load" in exact(scores, signs(2, 72, 240))
 
 
+def test_a_plan_sees_through_reshapes_and_axes_of_size_one():
+    def heads(x, w, bias):
+        return (x.reshape(-1, 72) @ w + bias).reshape(1, 3, 24, 5, 8).swapaxes(2, 3).copy()
+
+    args = signs(3, 24, 72), signs(72, 40), signs(40)
+    assert "tma_load" in exact(heads, *args, schedule=MatmulSchedule())
+    exact(lambda v, w, bias: v @ w + bias, signs(72), *args[1:], schedule=MatmulSchedule())
+
+
 def test_symbolic_sizes(device):
     fused = fuser.jit(matmul, dynamic=True, device=device)
     for shape in [(80, 96, 80), (112, 80, 112)]:

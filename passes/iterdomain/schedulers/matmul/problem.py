@@ -12,6 +12,7 @@ from fuser.dialects.iterdomain.stages import Loop
 from fuser.dialects.kernel.control import extent_of
 from fuser.dialects.kernel.hopper import CHUNK, MAX_BOX_RANK
 from fuser.passes.iterdomain import values
+from fuser.passes.iterdomain.alignment import refine_axes, unify_axes
 from fuser.passes.iterdomain.schedule import Schedule, Stage
 from fuser.passes.iterdomain.values import Value
 
@@ -26,7 +27,7 @@ def accepts(schedule: Schedule) -> bool:
         bool(products)
         and products == schedule.reductions
         and not any(stage.producers for stage in products)
-        and all(set(stage.keeps) == set(products[0].keeps) for stage in schedule.stages)
+        and all(_long(stage.keeps) == _long(products[0].keeps) for stage in schedule.stages)
         and all(
             i is axis or extent_of(axis) is ONE
             for stage in schedule.stages
@@ -45,6 +46,11 @@ class Problem:
     """
 
     def __init__(self, schedule: Schedule) -> None:
+        if not accepts(schedule):  # A manual schedule gets its axes as the reshapes left them.
+            for argument in schedule.arguments:
+                argument.domain = argument.keeps = argument.loops = ()
+            refine_axes(schedule)
+            unify_axes(schedule, by_extent=True)
         if not accepts(schedule):
             raise ScheduleError(
                 "MatmulSchedule is for matmuls of one shape, of arguments, with an elementwise "
@@ -52,8 +58,7 @@ class Problem:
             )
         self.schedule = schedule
         schedule.author = "automatic"  # No split is promised to be even.
-        for stage in schedule.stages:
-            stage.finisher = None
+        _keep_same_axes(schedule)
         self.products = _fuse_alike(schedule)
         self.epilogue = [stage for stage in schedule.stages if not stage.matmul]
         keeps = self.products[0].keeps
@@ -147,7 +152,7 @@ def alignment(access: Value, inner: Run) -> int:
 
 def tma_can_address(access: Value, inner: Run, others: Sequence[Run] | set[Run]) -> bool:
     """Whether a tensor map describes the access, with boxes that span `inner` and `others`."""
-    axes = [v for v in values.variables([access.with_(args=())]) if v.hint is None]
+    axes = [v for v in values.variables([access.with_(args=())]) if v.hint is None and v.hi]
     steps = [stride_along(access, run) for run in (*others, *((axis,) for axis in axes))]
     return (
         access.mask is TRUE
@@ -158,6 +163,20 @@ def tma_can_address(access: Value, inner: Run, others: Sequence[Run] | set[Run])
         and all(step is not None and step.lo > 0 for step in steps)
         and all(extent(run) is not ONE for run in (inner, *others))
     )
+
+
+def _long(axes: Run) -> set[Var]:
+    return {axis for axis in axes if extent_of(axis) is not ONE}
+
+
+def _keep_same_axes(schedule: Schedule) -> None:
+    """Gives every stage the kept axes of the first product, also those of extent 1."""
+    keeps = schedule.reductions[0].keeps
+    for stage in schedule.stages:
+        stage.substitute({axis: ZERO for axis in stage.keeps if axis not in keeps})
+        stage.domain, stage.keeps, stage.finisher = (*keeps, *depth(stage)), keeps, None
+        stage.loops = tuple(map(Loop, stage.domain))
+        stage.replace({r: r.with_(index=keeps) for r in stage.reads if r.stage.array is None})
 
 
 def _or_zero(e: Expr | None) -> Expr:
