@@ -20,7 +20,7 @@ from fuser.jitting.facts import History
 from fuser.jitting.launches import UNKNOWN, Choice, Launch, launch_of
 from fuser.jitting.variant import Variant, specialize
 from fuser.pipelines.compile import compile_module, find_device
-from fuser.pipelines.libraries import Staged, view_of
+from fuser.pipelines.libraries import Recognizer, Staged, library_of, view_of
 from fuser.pipelines.memo import Memo
 from fuser.pipelines.pipeline import Pipeline
 from fuser.pipelines.program import MAX_KEYS, Program
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 MAX_VARIANTS = 256
 """How many families of arguments a function remembers, and how many variants of each."""
+_Ready = tuple[Recognizer | None, Launch]
+_NOTHING: _Ready = None, lambda values: UNKNOWN
 
 
 @dataclass(frozen=True)
@@ -69,24 +71,29 @@ class Jitted:
         self.compilations = 0
         self._fn, self._dynamic, self._device = fn, dynamic, device
         self._pipeline, self._autotune = pipeline, autotune
-        self._launches: Memo[Launch] = Memo(MAX_KEYS)
+        self._launches: Memo[_Ready] = Memo(MAX_KEYS)
+        self._latest = _NOTHING
         self._families: Memo[_Family] = Memo(MAX_VARIANTS)
         self._lock = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            key = [KEYS[type(arg)](arg) for arg in args]
-            launch = self._launches[(*key, key_of(kwargs), ...) if kwargs else tuple(key)]
-        except Exception:  # The key is new; or an argument has none, and is about to be refused.
-            pass
-        else:
-            result = launch((*args, *kwargs.values()) if kwargs else args)
-            if result is not UNKNOWN:
-                return result
-        return self._first_call(args, kwargs)
+        recognizes, launch = self._latest
+        if kwargs or not (recognizes and recognizes(args)):
+            try:
+                key = [KEYS[type(arg)](arg) for arg in args]
+                ready = self._launches[(*key, key_of(kwargs), ...) if kwargs else tuple(key)]
+            except Exception:  # The key is new; or an argument has none, and will be refused.
+                ready = _NOTHING
+            self._latest, launch = ready, ready[1]
+        result = launch((*args, *kwargs.values()) if kwargs else args)
+        return self._first_call(args, kwargs) if result is UNKNOWN else result
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        """Like any function, it is pickled by its name, and is its own copy."""
+        return getattr(self._fn, "__qualname__", repr(self._fn))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """The IR, the CUDA and the kernels that a call with these arguments runs. Needs no GPU."""
@@ -129,10 +136,12 @@ class Jitted:
             entry = launch = launch_of(variant, run, len(program.plan.results), constants, call)
             key = (*map(key_of, args), *([key_of(kwargs), ...] if kwargs else []))
             if Choice.is_needed(variant, call):
-                known = self._launches.get(key)
+                _, known = self._launches.get(key, _NOTHING)
                 entry = choice = known if isinstance(known, Choice) else Choice(call)
                 choice.add(variant, call, launch)
-            self._launches.put(key, entry)
+            library = library_of(args[0]) if args and not kwargs else None
+            recognizes = library.recognizer(args) if library else None
+            self._latest = self._launches.put(key, (recognizes, entry))
         return launch(call.leaves)
 
     def _family(self, call: Arguments) -> _Family:

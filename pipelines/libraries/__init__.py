@@ -11,13 +11,13 @@ import numpy as np
 
 from fuser.dialects.errors import ArgumentError
 from fuser.dialects.types import Array
-from fuser.pipelines.libraries.base import Library, Run, download
+from fuser.pipelines.libraries.base import Library, Recognizer, Run, download
 from fuser.pipelines.libraries.numpy import NUMPY, STAGING, Staged
 from fuser.pipelines.view import View
 
 __all__ = [
-    "NUMPY", "STAGING", "Library", "Run", "Staged", "download", "facts_of", "library_named",
-    "library_of", "view_of",
+    "NUMPY", "STAGING", "Library", "Recognizer", "Run", "Staged", "download", "facts_of",
+    "library_named", "library_of", "view_of",
 ]  # fmt: skip
 
 _ARRAY_CLASSES = {"torch": "Tensor", "cupy": "ndarray", "jax": "Array"}

@@ -17,6 +17,8 @@ from fuser.pipelines.view import View
 Run = Callable[..., list[Any]]
 """Runs a program on arguments that have been checked, and returns its results."""
 
+Recognizer = Callable[[Sequence[Any]], bool]
+
 
 class Library:
     """`key` and `address` run in every call. The rest run once for each new key."""
@@ -28,6 +30,10 @@ class Library:
     def key(self, array: Any) -> object:
         """Arrays with equal keys have equal views, but for the high bits of the address."""
         raise NotImplementedError
+
+    def recognizer(self, arrays: Sequence[Any]) -> Recognizer | None:
+        """A test that is quicker than `key`, and that only arrays with the keys of these pass."""
+        return None
 
     def view(self, array: Any) -> View:
         raise NotImplementedError

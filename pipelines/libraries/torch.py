@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from fuser.backend_cuda.driver import Device
 from fuser.dialects.dtypes import DTYPES
 from fuser.dialects.errors import ArgumentError
-from fuser.pipelines.libraries.base import Library, Run, element_type
+from fuser.pipelines.libraries.base import Library, Recognizer, Run, element_type
 from fuser.pipelines.view import View
 
 TO_TORCH = {dtype: getattr(torch, dtype.numpy.name) for dtype in DTYPES}
@@ -31,6 +32,17 @@ class Torch(Library):
             type(array), array.dtype, array.shape, array.stride(), array.data_ptr() & 15,
             array.device, array.is_neg(),
         )  # fmt: skip
+
+    def recognizer(self, arrays: Sequence[Any]) -> Recognizer | None:
+        """Dynamo's guard compares all that the key holds but the alignment."""
+        address, either, reduce, count = self.address, operator.or_, functools.reduce, len(arrays)
+        if not all(isinstance(x, torch.Tensor) and not address(x) & 15 for x in arrays):
+            return None
+        guards = _C._dynamo.guards.TensorGuards
+        check = guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        return lambda given: (
+            len(given) == count and check(*given) and not reduce(either, map(address, given)) & 15
+        )
 
     def view(self, array: Any) -> View:
         if array.dtype not in FROM_TORCH:

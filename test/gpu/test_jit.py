@@ -1,5 +1,6 @@
 """`fuser.jit` as its callers see it: arguments, results, recompilation, errors and reports."""
 
+import copy
 import dataclasses
 import logging
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,7 @@ def test_a_second_call_compiles_nothing(device):
         assert_close(fused(x, w), rmsnorm(x.astype(float), w), reduction=64)
     assert fused.compilations == 1
     assert fused.__name__ == "rmsnorm"
+    assert copy.deepcopy(fused) is fused
 
 
 def test_a_hundred_lengths_take_at_most_four_compilations(device):
@@ -135,6 +137,19 @@ def test_torch_tensors_on_the_host_come_back_as_tensors(device):
     assert torch.equal(fuser.jit(update, device=device)(total, x), x * 2)
     assert torch.equal(total, x)
     assert total._version > 0
+
+
+def test_a_warm_function_tells_similar_tensors_apart(device):
+    torch = pytest.importorskip("torch")
+    fused, base = fuser.jit(lambda x: x + x, device=device), torch.arange(80.0)
+    x = base[:64].view(8, 8)
+    for other in (x.T, x.int(), base[1:65].view(8, 8), x[:4], x.numpy()):
+        for argument in (x, x, x, other):
+            assert (fused(argument) == argument + argument).all()
+    for unusable in (x._neg_view(), x.to("meta"), x.to_sparse()):
+        fused(x), fused(x)
+        with pytest.raises(fuser.ArgumentError, match=r"not a plain strided tensor|has no memory"):
+            fused(unusable)
 
 
 def test_threads_share_a_cold_function(device):

@@ -62,7 +62,7 @@ def test_torch_tensors_in_and_out(dtype):
 def test_each_layout_of_a_tensor_gets_a_kernel_that_fits():
     fused, base = fuser.jit(lambda x: x + x), whole(2048)
     layouts = [(0, 16, 1), (2, 16, 1), (1, 16, 1), (0, 18, 1), (0, 17, 1), (0, 0, 1), (0, 1, 64)]
-    for offset, *strides in layouts * 2:
+    for offset, *strides in [*layouts, *layouts, (1, 16, 1), (0, 16, 1), (4, 16, 1), (1, 16, 1)]:
         x = base.as_strided((64, 16), strides, offset)
         assert torch.equal(fused(x), x + x)
     assert fused(base[:0]).shape == (0,)
@@ -198,7 +198,8 @@ def test_a_graph_outlives_its_function_and_the_caches(monkeypatch):
     fuser.clear_cache()
     gc.collect()
     monkeypatch.setattr(launch, "IDLE_MODULES", 0)
-    fuser.jit(lambda x: x * np.float32([5, 3, 9, 9]) + 11)(x)
+    other = fuser.jit(lambda x: x * np.float32([5, 3, 9, 9]) + 11)
+    other(x)
     assert not launch._idle
     graph.replay()
     assert torch.equal(found, x * torch.from_numpy(table).cuda() - 5)
