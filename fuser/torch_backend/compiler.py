@@ -119,7 +119,7 @@ def _name(region: Region) -> str:
         return [Kind.MATMUL, Kind.REDUCTION, Kind.OTHER, Kind.POINTWISE, rule.kind].index(rule.kind)
 
     names = [packet(node).__name__.strip("_") for node in sorted(region.steps, key=rank)]
-    return "_".join(["fused", *[name for name in dict.fromkeys(names) if name != "getitem"][:4]])
+    return "_".join([name for name in dict.fromkeys(names) if name != "getitem"][:4])
 
 
 def _sides(units: Sequence[Unit], roles: Roles) -> tuple[Counter[str], list[Left]]:

@@ -20,6 +20,8 @@ from fuser.torch_backend import aot
 aten = torch.ops.aten
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OWN: dict[Any, Callable[..., Any]] = {}
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 _ALSO = """
     _batch_norm_no_update _batch_norm_with_update_functional _log_softmax _native_batch_norm_legit
@@ -113,16 +115,35 @@ def _silu(x: Tensor) -> Tensor:
     return (wide * wide.sigmoid()).to(x.dtype)
 
 
+@_decomposes(aten.silu_backward.default)
+def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    wide = _wide(x)
+    gate = wide.sigmoid()
+    return (_wide(grad) * gate * (wide * (1 - gate) + 1)).to(x.dtype)
+
+
+def _gelu_gate(x: Tensor, approximate: str) -> Tensor:
+    """(1 + tanh(u)) / 2 is sigmoid(2u), which takes half the instructions and cancels nothing."""
+    if approximate == "tanh":
+        return (x * (x * x * _GELU_CUBIC + _GELU_LINEAR)).sigmoid()
+    return (x * math.sqrt(0.5)).erf() * 0.5 + 0.5
+
+
 @_decomposes(aten.gelu.default)
 def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
-    """(1 + tanh(u)) / 2 is sigmoid(2u), which takes half the instructions and cancels nothing."""
     wide = _wide(x)
+    return (wide * _gelu_gate(wide, approximate)).to(x.dtype)
+
+
+@_decomposes(aten.gelu_backward.default)
+def _gelu_backward(grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor:
+    wide = _wide(x)
+    gate = _gelu_gate(wide, approximate)
     if approximate == "tanh":
-        scale = 2 * math.sqrt(2 / math.pi)
-        gate = (wide * (wide * wide * (scale * 0.044715) + scale)).sigmoid()
+        slope = gate * (1 - gate) * (wide * wide * (3 * _GELU_CUBIC) + _GELU_LINEAR)
     else:
-        gate = (wide * math.sqrt(0.5)).erf() * 0.5 + 0.5
-    return (wide * gate).to(x.dtype)
+        slope = (wide * wide * -0.5).exp() * (1 / math.sqrt(2 * math.pi))
+    return (_wide(grad) * (wide * slope + gate)).to(x.dtype)
 
 
 @_decomposes(aten.native_dropout.default)

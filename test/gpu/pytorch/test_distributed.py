@@ -16,12 +16,28 @@ from torch.nn.parallel import DistributedDataParallel
 from fuser.torch_backend import report
 
 RANKS = 2
+WIDTH = 512  # A weight then fills one of the buckets at which DDP cuts the graph.
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + self.linear(self.norm(x)).tanh()
+
+
+class Model(nn.ModuleList):
+    def forward(self, x):
+        for block in self:
+            x = block(x)
+        return x
 
 
 def make_model(device):
     torch.manual_seed(0)
-    blocks = [nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16), nn.SiLU()) for _ in range(2)]
-    return nn.Sequential(*blocks).to(device)
+    return Model([Block(), Block()]).to(device)
 
 
 def train(model, run, rows):
@@ -30,7 +46,7 @@ def train(model, run, rows):
     for seed in range(2):
         optimizer.zero_grad()
         run(
-            rand(8, 16, seed=seed)[rows].to(next(model.parameters()).device)
+            rand(8, WIDTH, seed=seed)[rows].to(next(model.parameters()).device)
         ).square().mean().backward()
         optimizer.step()
     whole = (p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters())
@@ -48,7 +64,7 @@ def be_rank(rank, rendezvous):
     rows, reference = slice(4 * rank, 4 * rank + 4), make_model(DEVICE)
     expected = train(reference, reference, slice(None))
 
-    model = DistributedDataParallel(make_model(DEVICE), bucket_cap_mb=0.001)
+    model = DistributedDataParallel(make_model(DEVICE), bucket_cap_mb=1)
     with report() as seen:
         torch.testing.assert_close(train(model, compiled(model, fullgraph=False), rows), expected)
     assert len(seen.graphs) > 2 and seen.left.keys() == {"aten.addmm", "aten.mm"}, seen
@@ -59,7 +75,7 @@ def be_rank(rank, rendezvous):
     for block in model:
         fully_shard(block, mesh=mesh)
     with report() as seen:
-        torch.testing.assert_close(train(model, nn.Sequential(*runs), rows), expected)
+        torch.testing.assert_close(train(model, Model(runs), rows), expected)
     assert seen.fused["aten.var_mean"] and seen.left.keys() == {"aten.addmm", "aten.mm"}, seen
 
     x = rand(6, seed=rank).cpu()
