@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 import fuser
+from fuser.dialects.index import estimate
 from fuser.passes.iterdomain.nesting import Nesting
 
 EXTENTS = (1, 2, 3, 4, 5, 7, 8, 12, 13, 16, 24, 32, 33, 48, 64)
@@ -26,6 +27,7 @@ class Case:
         self.shape = [random.choice(EXTENTS) for _ in range(random.choice((1, 2, 2, 2, 3)))]
         while np.prod(self.shape) > MAX_ELEMENTS:
             self.shape[np.argmax(self.shape)] //= 2
+        self.tiled = self.chance(0.5)
         self.arguments, self.body, self.schedule = {}, [], None
         self._draw_program()
 
@@ -61,6 +63,8 @@ class Case:
         data = np.random.default_rng(len(self.arguments)).integers(-3, 4, np.prod(shape) + skip)
         dtype = NAMES.get(self.dtype, self.dtype)
         self.arguments[name] = data.astype(dtype)[skip:].reshape(shape)
+        if self.chance(0.1):
+            self.arguments[name] = np.asfortranarray(self.arguments[name])
         return f"{name}.astype(np.{'int32' if 'int' in self.dtype else 'float32'})"
 
     def _value(self, text):
@@ -75,8 +79,8 @@ class Case:
         for _ in range(random.randint(1, 3)):
             values.append(self._value(self._step(values[-1], random.choice(values))))
         axes = tuple(sorted(random.sample(range(rank), random.randint(1, rank))))
-        kind = random.choice(("sum", "sum", "max"))
-        reduced = f"{values[-1]}.{kind}({axes})"
+        kind = random.choice(("sum", "sum", "sum", "max", "max", "argmax"))
+        reduced = f"{values[-1]}.{kind}({axes[0] if kind == 'argmax' else axes})"
         narrow = f"{values[-1]}.astype(x0.dtype)"
         endings = [[narrow], [narrow], [reduced], [reduced], [f"{reduced} + 1"], [reduced, narrow]]
         outputs = random.choice([*endings, [narrow, f"{random.choice(values)} * 2"]])
@@ -87,7 +91,7 @@ class Case:
     def _step(self, last, other):
         random, shape, rank = self.random, self.shape, len(self.shape)
         axis = random.randrange(rank)
-        kind = random.choice("aabbbccrrrfpt")
+        kind = random.choice("aabbbccrrrfptgjv")
         if kind == "b":
             thin = [n if self.chance(0.5) else 1 for n in shape]
             return f"{last} + {self._argument(thin[random.randrange(rank) :])} * 2"
@@ -101,6 +105,15 @@ class Case:
             count = random.choice([n for n in (1, 2, 4) if n < shape[axis]])
             widths = [(count * (at == axis), 0) for at in range(rank)]
             return f"np.pad({last}[{':, ' * axis}:-{count}], {widths})"
+        if kind == "g":
+            index = f"x{len(self.arguments)}"
+            self.arguments[index] = np.arange(shape[axis]) * 5 % shape[axis]
+            return f"{other} + fuser.ops.take({self._argument(shape)}, {index}, {axis})"
+        if kind == "j" and shape[axis] > 1:
+            at, before = random.randrange(1, shape[axis]), ":, " * axis
+            return f"np.concatenate([{last}[{before}{at}:], {other}[{before}:{at}]], {axis})"
+        if kind == "v":
+            return f"{last} + {self._argument([int(np.prod(shape))])}.reshape({last}.shape)"
         if kind == "t":
             return f"{last} - {self._argument(shape[::-1])}.T"
         return f"{last} + 1"
@@ -132,7 +145,7 @@ class Case:
     def _draw_schedule(self, s):
         random, caches = self.random, []
         for stage in s.inputs:
-            if self.chance(0.5) and s.consumers(stage):
+            if self.chance(0.6) and s.consumers(stage):
                 how = random.choice(('"local"', '"shared"', '"shared", via="cp.async"'))
                 caches.append(self._do(stage, f"cache_after({how})"))
         for stage in self._visible():
@@ -143,9 +156,13 @@ class Case:
         widest = max(len(stage.loops) for stage in self._visible())
         stages = [stage for stage in self._visible() if len(stage.loops) == widest]
         reference = random.choice([stage for stage in stages if stage.reducers] or stages[-1:])
-        self._transform(reference)
+        (self._tile if self.tiled else self._transform)(reference)
         self._do(None, f"transform_like({self._name(reference)})")
-        self._bind(reference, ["TIDx", "TIDx", "BIDx", "TIDy", "BIDy", "TIDz", "cluster"])
+        if self.tiled:
+            self._do(reference, "parallelize(-1, 'vectorize').parallelize(-2, 'TIDx')")
+            self._bind(reference, ["BIDx", "TIDy", "cluster", *["serial"] * 6])
+        else:
+            self._bind(reference, ["TIDx", "TIDx", "BIDx", "TIDy", "BIDy", "TIDz", "cluster"])
         self._do(None, f"parallelize_like({self._name(reference)})")
         for stage in self._visible():
             self._refine(stage)
@@ -177,12 +194,30 @@ class Case:
                 order = random.sample(range(len(stage.loops)), len(stage.loops))
                 self._do(stage, f"reorder({order})")
 
+    def _tile(self, stage):
+        """As a person would: vectors, then threads, and what is left is mostly serial."""
+        while len(stage.loops) > 1 and self.chance(0.4):
+            if len({loop in stage.kept_loops for loop in stage.loops[-2:]}) == 1:
+                self._do(stage, "merge(-2)")
+        size = estimate(stage.loops[-1].extent)
+        lanes = self.random.choice([n for n in (1, 2, 4, 4, 8, 8, 16) if size % n == 0])
+        self._do(stage, f"split(-1, {lanes}).split(-2, {self.random.choice((2, 3, 4, 8, 32))})")
+        if self.chance(0.4):
+            self._do(stage, "split(-3, 2).parallelize(-3, 'unroll')")
+            if self.chance(0.5):
+                self._do(stage, "split(-4, 1).parallelize(-4, 'unswitch')")
+
     def _bind(self, stage, kinds):
         random, threads = self.random, 1
         for at in random.sample(range(len(stage.loops)), len(stage.loops)):
             loop, taken = stage.loops[at], [loop.kind for loop in stage.loops]
             size, kind = loop.extent.hi, random.choice([*kinds, "unroll", "unswitch", "serial"])
-            if at == len(stage.loops) - 1 and loop.extent.lo == size <= 16 and self.chance(0.5):
+            if (
+                not self.tiled
+                and at == len(stage.loops) - 1
+                and loop.extent.lo == size <= 16
+                and self.chance(0.5)
+            ):
                 split = self.s.axes.made_by.get(loop.axis)
                 uneven = split is not None and (split.inputs[0].hi + 1) % size
                 kind = "unroll" if uneven else "vectorize"
@@ -198,7 +233,7 @@ class Case:
         if len(reduced) > 1 and self.chance(0.4):
             some = self.random.sample(reduced, self.random.randint(1, len(reduced) - 1))
             self._do(stage, f"rfactor({sorted(some)})")
-        elif self.chance(0.2):
+        elif self.chance(0.05 if self.tiled else 0.25):
             self._transform(stage, first=1)
             if stage.memory == "shared":
                 self._bind(stage, ["TIDx", "TIDy"])
