@@ -89,8 +89,7 @@ class _Model:
             splits = {1, most, most // 2} - {0} if len(self.depths) == 1 else {1}
             finish = options.finish or ("serial" if options.split_k else "launch")
             for parts in [options.split_k] if options.split_k else sorted(splits):
-                alone = parts > 1 and finish == "serial"  # A ticket is drawn by one block.
-                yield Choice(tile, (1, 1) if alone else cluster, parts, finish)
+                yield Choice(tile, cluster, parts, finish)
 
     def _tiles(self) -> list[tuple[int, int, int]]:
         options, flaw = self.options, self.footprint.flaw
