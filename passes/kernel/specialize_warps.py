@@ -15,7 +15,6 @@ ahead as the rings allow, into the next tile too. Block barriers then join only 
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -33,7 +32,7 @@ from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import BindOp
 from fuser.dialects.target import MAX_BLOCK, MAX_THREADS, REGISTERS, WARP
 from fuser.dialects.types import array_of
-from fuser.passes.kernel.tiles.nests import ancestor_in, detach_all, replace, zeros
+from fuser.passes.kernel.tiles.nests import ancestor_in, replace, zeros
 from fuser.passes.kernel.tiles.rings import is_self_contained, outline, producers
 
 PRODUCER_REGISTERS = 40
@@ -76,9 +75,11 @@ def _specialize(func: FuncOp, fills: Sequence[IfOp]) -> None:
     prologue, work = ops[:start], ops[start:]
     # A cluster barrier counts every thread. The last one can stay where the two roles rejoin.
     epilogue = [work.pop()] if _joins_cluster(work[-1]) else []
-    elected = equal(new.thread, old.threads)
-    meetings = [op for top in work for op in walk(top, BarrierOp) if _joins_cluster(op)]
-    producer = outline(work, [*fills, *meetings], zeros(old.tids))
+    if any(_joins_cluster(op) for top in work for op in walk(top, BarrierOp)):
+        raise ScheduleError(
+            "a warp specialized kernel cannot exchange values across its cluster", fills[0].where
+        )
+    producer = IfOp(equal(new.thread, old.threads), outline(work, fills, zeros(old.tids)))
     for fill in fills:
         replace(fill, [])
 
@@ -98,7 +99,7 @@ def _specialize(func: FuncOp, fills: Sequence[IfOp]) -> None:
         _confine_barriers(op, old.threads)
 
     taken, given = _registers(func, old.threads, new.threads) if extra == WARPGROUP else ([], [])
-    roles = IfOp(working, [*taken, *work], [*given, *_elect(producer, elected)])
+    roles = IfOp(working, [*taken, *work], [*given, producer])
     if epilogue:
         func.body.insert_op_before(roles, epilogue[0])
     else:
@@ -114,7 +115,9 @@ def _prologue_length(func: FuncOp, fills: Sequence[IfOp]) -> int:
     tops = [ancestor_in(func.body, fill) for fill in fills]
     inits = [at for at, op in enumerate(ops) if walk(op, MBarrierInitOp)]
     first = min(map(ops.index, tops))
-    binds = [at for at, op in enumerate(ops[:first]) if isinstance(op, BindOp)]
+    binds = [
+        at for at, op in enumerate(ops[:first]) if isinstance(op, BindOp) or _joins_cluster(op)
+    ]
     ready = next(at for at in range(inits[-1], len(ops)) if isinstance(ops[at], BarrierOp))
     if not all(map(is_self_contained, fills, tops)):
         raise ScheduleError("a warp of its own cannot load from where data says", fills[0].where)
@@ -140,20 +143,6 @@ def _confine_barriers(top: Op, threads: int) -> None:
     for barrier in walk(top, BarrierOp):
         if barrier.scope == "block" and not barrier.threads:
             barrier.threads = threads
-
-
-def _elect(ops: Sequence[Op], elected: Expr) -> list[Op]:
-    """`ops`, with all but their cluster barriers left to the `elected` thread."""
-    result: list[Op] = []
-    for meets, run in itertools.groupby(ops, lambda op: bool(walk(op, BarrierOp))):
-        if not meets:
-            result.append(IfOp(elected, list(run)))
-            continue
-        for op in run:
-            for region in op.regions:
-                region.block.add_ops(_elect(detach_all(region.block), elected))
-            result.append(op)
-    return result
 
 
 def _registers(func: FuncOp, consumers: int, threads: int) -> tuple[list[Op], list[Op]]:
