@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from fuser.backend_cuda.indices import is_wide
 from fuser.backend_cuda.scalars import cast, literal
-from fuser.backend_cuda.writer import Forms, Writer, is_packed
+from fuser.backend_cuda.writer import Forms, Writer
 from fuser.dialects import scalar
 from fuser.dialects.dtypes import F32
 from fuser.dialects.index import ZERO
 from fuser.dialects.kernel import control, sync
-from fuser.dialects.kernel.memory import LoadOp
-from fuser.dialects.op import walk
 from fuser.dialects.scalar_ops import SCALAR_OPS
 from fuser.dialects.types import dtype_of
 
@@ -62,11 +60,6 @@ def _let(out: Writer, op: control.LetOp) -> None:
 
 
 def _for(out: Writer, op: control.ForOp) -> None:
-    packed = [b for b in dict.fromkeys(load.buffer for load in walk(op, LoadOp)) if is_packed(b)]
-    for buffer in packed:
-        if buffer in out.unpacked:
-            out.line(f"fuser_keep_packed({out.name(buffer)});")
-    out.unpacked.difference_update(packed)
     extent = out.operand(op.extent)
     declaration = out.declare(op.var, is_wide(0, op.extent.hi))
     counter = out.index(op.var)
@@ -74,18 +67,14 @@ def _for(out: Writer, op: control.ForOp) -> None:
     out.line(f"for ({declaration} = 0; {counter} < {extent}; ++{counter}) {{")
     out.block(op.body)
     out.line("}")
-    out.unpacked.update(packed)
 
 
 def _if(out: Writer, op: control.IfOp) -> None:
     out.line(f"if ({out.condition(op.condition)}) {{")
-    before = set(out.unpacked)
     out.block(op.then)
     if not op.otherwise.is_empty:
         out.line("} else {")
-        out.unpacked, other = before, out.unpacked
         out.block(op.otherwise)
-        out.unpacked |= other
     out.line("}")
 
 

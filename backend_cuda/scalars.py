@@ -110,13 +110,6 @@ INLINE T fuser_get(const unsigned* words, unsigned i) {
   return words[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8 & ((1 << 8 * sizeof(T)) - 1);
 }
 
-// Hides that the words are those that were unpacked before. Else their wider values would be kept.
-template <int N>
-INLINE void fuser_keep_packed(unsigned (&words)[N]) {
-  #pragma unroll
-  for (int i = 0; i < N; ++i) asm("" : "+r"(words[i]));
-}
-
 template <typename T>
 INLINE void fuser_put(unsigned* words, unsigned i, T value) {
   unsigned mask = (1 << 8 * sizeof(T)) - 1, shift = i * sizeof(T) % 4 * 8;

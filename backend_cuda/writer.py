@@ -45,8 +45,6 @@ class Writer:
         self.helpers: dict[str, None] = {}
         self.outer: dict[Var, Code] = {}
         """The symbols and launch variables that the lines use."""
-        self.unpacked: set[SSAValue] = set()
-        """The packed buffers whose elements an earlier loop has read."""
         self._forms, self._launch_vars = forms, launch.vars
         self._values: dict[SSAValue, str] = {}
         self._variables: dict[Var, Code] = {}

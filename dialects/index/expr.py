@@ -146,6 +146,9 @@ def expr(value: Expr | SupportsIndex) -> Expr:
 
 def _var(name: str, lo: int, hi: int, extent: Expr | None, hint: int | None) -> Var:
     key = ("var", name, lo, hi, extent, hint)
+    found: Var | None = _interned.get(key)
+    if found is not None:
+        return found
     return _intern(Var, key, op="var", args=(), text=name, lo=lo, hi=hi, extent=extent, hint=hint)
 
 

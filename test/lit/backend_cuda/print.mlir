@@ -19,24 +19,17 @@ kernel.func @widths(%x: !tensor.array<[4294967296], f32>, %y: !tensor.array<[209
 
 // -----
 
-// Halves stay two to a register, and each loop that reads them widens them anew.
+// Halves stay two to a register.
 // CHECK-LABEL: fused_packed(
 // CHECK:         unsigned [[ROW:row_[0-9]+]][4] = {};
 // CHECK:         *(uint4*)&[[ROW]][0] = *(const uint4*)&x_
-// CHECK-NOT:     fuser_keep_packed
 // CHECK:           fuser_get<bf16>([[ROW]], i_
-// CHECK:         fuser_keep_packed([[ROW]]);
-// CHECK:           fuser_get<bf16>([[ROW]], j_
-kernel.func @packed(%x: !tensor.array<[8], bf16>, %y: !tensor.array<[16], bf16>) grid [1, 1, 1] block [1, 1, 1] {
+kernel.func @packed(%x: !tensor.array<[8], bf16>, %y: !tensor.array<[8], bf16>) grid [1, 1, 1] block [1, 1, 1] {
   %row = kernel.alloc : !tensor.array<[8], bf16, local>
   kernel.copy 8 from %x[0] to %row[0]
   kernel.for i < 8 as unroll {
     %v = kernel.load %row[i]
     kernel.store %v to %y[i]
-  }
-  kernel.for j < 8 as unroll {
-    %v = kernel.load %row[j]
-    kernel.store %v to %y[j + 8]
   }
 }
 
