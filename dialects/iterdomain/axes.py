@@ -8,7 +8,7 @@ from typing import Self
 from xdsl.parser import Parser
 
 from fuser.dialects.fields import DECLARATION, EXPR, FLAG, VAR, WORD, one_of
-from fuser.dialects.index import ZERO, Const, Expr, Var, ceildiv, loop_var, xor
+from fuser.dialects.index import ONE, ZERO, Const, Expr, Var, ceildiv, loop_var, xor
 from fuser.dialects.index.parse import declare
 from fuser.dialects.kernel.control import extent_of
 from fuser.dialects.op import Op, Prop
@@ -94,6 +94,7 @@ class SplitOp(Transform):
     @property
     def outputs(self) -> tuple[Var, ...]:
         rest = ceildiv(extent_of(self.axis) + self.shift.hi, self.factor)
+        rest = ONE if rest.hi == 1 else rest  # No extent is 0, though its range may not show it.
         outer, inner = (self.factor, rest) if self.parts else (rest, self.factor)
         return loop_var(self.outer, outer), loop_var(self.inner, inner)
 

@@ -10,12 +10,13 @@ from typing import Any
 
 from fuser.dialects.dtypes import I64
 from fuser.dialects.errors import TraceError
-from fuser.dialects.index import Expr, evaluate
+from fuser.dialects.index import Expr, evaluate, substitute
 from fuser.dialects.op import Op, walk
 from fuser.dialects.tensor.compute import SizeOp
 from fuser.dialects.types import Array, ArrayType
 from fuser.jitting.arguments import Arguments, aliases
 from fuser.jitting.facts import History
+from fuser.jitting.sharpening import sharpened, sharper_sizes
 from fuser.pipelines.libraries import facts_of
 from fuser.pipelines.plan import fits, solve
 from fuser.pipelines.program import NUMBERS
@@ -84,6 +85,13 @@ def specialize(fn: Callable[..., Any], call: Arguments, history: History) -> Var
         with contextlib.suppress(TraceError):  # The function asked what a symbol's range answered.
             others = {i: e for i, e in integers.items() if i not in plain}
             variant = _trace(fn, call, specs | dict.fromkeys(plain, _RUN_TIME_INTEGER), others)
+    while sizes := sharper_sizes(variant.traced.conditions):
+        specs = {
+            i: dataclasses.replace(spec, array=sharpened(spec.array, sizes))
+            for i, spec in variant.specs.items()
+        }
+        integers = {i: substitute(e, sizes) for i, e in variant.integers.items()}
+        variant = _trace(fn, call, specs, integers)
     if pairs := aliases(call.leaves, list(call.views), variant.written):
         specs, order = dict(variant.specs), list(variant.specs)
         for i, first in pairs:

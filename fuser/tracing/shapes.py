@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fuser.dialects.dtypes import I64
-from fuser.dialects.index import ONE, ZERO, Expr, estimate, product, row_major
+from fuser.dialects.index import ONE, ZERO, Const, Expr, estimate, product, row_major
 from fuser.dialects.tensor.builder import shape_of
 from fuser.tracing.promotion import as_tracer, as_value, common_dtype, dtype_from, is_number
 from fuser.tracing.session import (
@@ -39,6 +39,21 @@ def _reshaped(x: Any, shape: Sequence[Expr]) -> Tracer:
     return Tracer((Storage(x.value) if x.is_scalar else x.place).reshape(tuple(shape)))
 
 
+def _rely_on_even_cuts(old: Sequence[Expr], new: Sequence[Expr]) -> None:
+    """Where constant extents cut a symbolic one evenly in this call, that becomes a fact."""
+    pending, rest = list(old), ONE
+    for extent in new:
+        while pending and estimate(rest) == 1:
+            rest = pending.pop(0)
+        if extent is rest:
+            rest = ONE
+        elif isinstance(extent, Const) and extent.lo > 0 and estimate(rest) % extent.lo == 0:
+            is_equal(rest % extent, 0)
+            rest //= extent
+        else:
+            return
+
+
 @implements(np.reshape)
 def _reshape(a: Any, shape: Any, order: str = "C") -> Any:
     x, wanted = as_tracer(a), as_shape(shape)
@@ -47,6 +62,8 @@ def _reshape(a: Any, shape: Any, order: str = "C") -> Any:
     if order != "C":
         raise ValueError("the order must be 'C' or 'F'")
     size, known = product(x.place.shape), [n for n in wanted if not is_less(n, 0)]
+    for step in (1, -1):
+        _rely_on_even_cuts(x.place.shape[::step], wanted[::step])
     if len(known) == len(wanted) - 1 and not is_equal(product(known), 0):
         wanted = tuple(n if n in known else size // product(known) for n in wanted)
     if any(estimate(n) < 0 for n in wanted) or not is_equal(product(wanted), size):

@@ -84,6 +84,7 @@ class _Stages:
     def _axes(self, op: Op, shape: Sequence[Expr]) -> list[Expr]:
         if any(n.hi < 1 or (n.lo < 1 and any(v.lo < 1 for v in n.vars)) for n in shape):
             raise IRError(f"{op.name}: an array may be empty; run remove-empty-arrays", op.where)
+        shape = [ONE if extent.hi == 1 else extent for extent in shape]
         dropped = [self.refine and extent is ONE for extent in shape]
         root = self.schedule.axes.root
         return [ZERO if drop else root(n, "t") for n, drop in zip(shape, dropped, strict=True)]

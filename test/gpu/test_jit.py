@@ -50,6 +50,21 @@ def test_a_branch_on_a_size_is_a_fact(device):
     assert fused.compilations == 2
 
 
+@pytest.mark.parametrize(
+    ("fn", "shapes", "compilations", "sizes"),
+    [
+        (lambda x: x + np.arange(x.shape[1]), [(32, 48), (16, 48), (32, 16)], 2, "[s0 * 16, 48]"),
+        (lambda x: x.reshape(32, -1).sum(1), [(64, 3), (32, 3), (64, 2)], 1, "[s0 * 32, s1]"),
+    ],
+)
+def test_what_a_trace_relied_on_is_spelled_in_the_sizes(device, fn, shapes, compilations, sizes):
+    fused = fuser.jit(fn, device=device, dynamic=True)
+    assert sizes in fused.lower(randn(*shapes[0])).ir("tensor")
+    for shape in shapes:
+        assert_close(fused(randn(*shape)), fn(randn(*shape)), through=np.float32)
+    assert fused.compilations == compilations
+
+
 def test_floats_are_run_time_values(device):
     fused, x = fuser.jit(lambda x, limit: np.clip(x, -limit, limit), device=device), randn(50) * 5
     for limit in (1.0, 2.0, 7.0, 1.0):
