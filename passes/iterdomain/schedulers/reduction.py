@@ -25,8 +25,8 @@ def schedule_reductions(schedule: Schedule, knobs: Knobs) -> bool:
     """Schedules what the first launch can do. Says whether it has scheduled later ones too."""
     rows = find_rows(schedule)
     tiling = choose_tiling(rows, schedule.target, knobs)
-    if tiling is None:
-        rows = find_rows(schedule, columns=False)
+    if tiling is None:  # The row sums come first; the outputs then go with the column sums.
+        rows = find_rows(schedule, columns=False, finished=False)
         tiling = choose_tiling(rows, schedule.target, knobs)
         assert tiling is not None
     # A normalisation in parts needs no launch in between: each block merges the parts itself.
@@ -58,6 +58,8 @@ class _Scheduler:
         for stage in narrow:
             loops = Loops(stage)
             loops.arrange(*self._tile_rows(loops))
+        if t.flat:
+            self._store_flat()
         self._cache()
         for stage in rows.wide:
             spread = self._tile(stage, "turn")
@@ -91,7 +93,7 @@ class _Scheduler:
         columns = [s for s in level if s.reducers and s not in sums]
         writers = [s for s in level if not s.reducers]
         # Together they compute common values once; but a state of several parts takes two passes.
-        if sums and all(len(s.values) == len(s.reducers) for s in sums):
+        if sums and not self.tiling.flat and all(len(s.values) == len(s.reducers) for s in sums):
             sums += [s for s in writers if not overwrites(s)]
             writers = [s for s in writers if s not in sums]
         return [self.schedule.fuse(group) for group in (sums, columns, writers) if group]
@@ -102,10 +104,9 @@ class _Scheduler:
         streams = [read.node for read in rows.streams]
         if rows.inner and len(rows.levels) > 1:
             self._cache_row_operands()
-        if t.prefetch > 1:
+        if t.prefetch > 1 or t.flat:
             for cache in self._copy(rows.wide, streams, "shared", "turn"):
-                cache.circular_buffer(t.prefetch)
-                self._tile(cache.cache_after(), "turn")
+                cache.buffers = t.prefetch
         elif t.held == "local":
             self._copy(rows.wide, streams, "local", "turn")
         else:
@@ -137,9 +138,38 @@ class _Scheduler:
     ) -> list[Stage]:
         caches = self.schedule.cache_reads(readers, reads, memory, self.domain) if reads else []
         for cache in caches:
-            self._tile(cache, inside)
+            if self.tiling.flat:
+                self._tile_flat(cache)
+            else:
+                self._tile(cache, inside)
             cache.via = "cp.async" if memory == "shared" and not cache.values[0].binds else ""
         return caches
+
+    def _store_flat(self) -> None:
+        """Has the outputs computed into shared memory, and copied from there in vectors."""
+        for level in self.rows.levels:
+            for at, stage in enumerate(level):
+                if stage.writes:
+                    level[at] = stage.cache_before("shared")
+                    self._tile_flat(stage)
+
+    def _tile_flat(self, stage: Stage) -> None:
+        """Walks the rows of a block as one run, with all its threads."""
+        t, loops = self.tiling, Loops(stage)
+        block, turn, (row, _), _ = self._tile_rows(loops)
+        column = loops.merge(self.rows.reduced)
+        self._lay_out(stage, row, column)
+        rest, lane = loops.split(loops.merge([row, column]), t.flat)
+        rest, across = loops.split(rest, t.threads)
+        unrolled, down = loops.split(rest, t.rows)
+        own = [(unrolled, "unroll"), (down, "TIDy"), (across, "TIDx"), (lane, "vectorize")]
+        loops.arrange(block, turn, *own)
+        stage.depth = sum(axis is not None for axis, _ in (block, turn))
+
+    def _lay_out(self, stage: Stage, row: Axis, column: Axis) -> None:
+        if stage.memory == "shared":
+            loops = Loops(stage)
+            stage.set_layout([loops.position(axis) for axis in (row, column) if axis is not None])
 
     def _tile_rows(self, loops: Loops, shift: Expr = ZERO) -> list[tuple[Axis, str]]:
         t, inner, turn = self.tiling, self.rows.inner, None
@@ -170,6 +200,8 @@ class _Scheduler:
         rest = loops.merge(rows.reduced)
         if inner:
             *outer, row_lane = self._tile_rows(loops)
+            if t.flat:
+                self._lay_out(stage, outer[2][0], rest)
             shift = self._shift_of(outer[0][0], rows.kept) if shifted and t.walkers else t.shift
             rest, lane = loops.split(rest, t.vector, shift)
         elif shifted:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from fuser.dialects.index import ZERO, Expr, estimate, substitute
+from fuser.dialects.index import ZERO, Const, Expr, estimate, substitute
 from fuser.dialects.target import MAX_CLUSTER, REGISTERS, WARP, Target
 from fuser.passes.iterdomain.schedulers.accesses import (
     power_of_two,
@@ -23,6 +23,7 @@ _LINE = 128
 _WIDEST = 512
 """Threads in a block. With more, each would have too few registers."""
 _MAX_UNROLL = 32
+_FLAT_STEPS = 12
 _SCRATCH = 16 << 10
 """Shared memory that is left for exchanges."""
 
@@ -35,6 +36,7 @@ class Tiling:
     along the axis that is fastest in memory, moved by `shift` to where they are aligned. A row that
     is used twice is `held` in "local" or "shared" memory, or else read again. With column
     reductions, each of `walkers` blocks takes many rows in turn, and loads `prefetch` at a time.
+    Short rows that no vector fits go through shared memory, as one run in vectors of `flat`.
     """
 
     vector: int
@@ -48,6 +50,7 @@ class Tiling:
     walkers: int = 0
     prefetch: int = 1
     resident: int = 0
+    flat: int = 0
 
 
 def choose_tiling(rows: Rows, target: Target, knobs: Knobs) -> Tiling | None:
@@ -62,7 +65,7 @@ def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _vectors(rows: Rows, target: Target) -> Tiling:
+def _vectors(rows: Rows, target: Target, knobs: Knobs) -> Tiling:
     writes = writes_of(rows.wide)
     large = [*writes, *rows.streams] or reads_of(rows.wide)
     axes, most = rows.reduced if rows.inner else rows.kept, widest_vector(large)
@@ -70,11 +73,19 @@ def _vectors(rows: Rows, target: Target) -> Tiling:
         return Tiling(1)
     deciding, length = writes or large, estimate(size_of(axes))
     width = max(access.width(axes, most) for access in deciding)
+    whole = [*rows.kept, *axes]
+    is_short = isinstance(size_of(axes), Const) and width < length <= _FLAT_STEPS * width * WARP
+    plain = all(len(access.axes) == len(whole) and not access.node.binds for access in large)
+    is_flat = rows.inner and rows.kept and is_short and plain and width < most
+    if is_flat and all(access.width(whole, most) == most for access in large):
+        tile = knobs.threads * min(_FLAT_STEPS * width, length)
+        if tile * sum(access.itemsize for access in large) <= target.shared // 3:
+            return Tiling(width, flat=most)
     # Across rows, blocks are dealt the rows of one shift, and each shift leaves a partial result.
     many = estimate(size_of(rows.kept if rows.inner else rows.reduced)) >= 32 * most
     many &= sum(access.bytes for access in large) > target.multiprocessors * 2 * _SHORT
     if rows.inner and not rows.columns:
-        shiftable = length >= 8 * most
+        shiftable = length >= 32 * most
     else:
         shiftable = length >= 12 * most and many and (rows.inner or len(rows.levels) == 1)
     if width < most and shiftable:
@@ -90,7 +101,7 @@ class _Chooser:
 
     def __init__(self, rows: Rows, target: Target, knobs: Knobs) -> None:
         self.rows, self.target, self.knobs = rows, target, knobs
-        self.tiling = t = _vectors(rows, target)
+        self.tiling = t = _vectors(rows, target, knobs)
         count = estimate(size_of(rows.kept))
         self.count = count if rows.inner else _ceil(count + t.shift.hi, t.vector)
         self.loaded = t.vector * max(sum(read.itemsize for read in rows.streams), 1)
@@ -114,7 +125,13 @@ class _Chooser:
             uneven = 1.0 if threads.bit_count() == 1 else 1.05
             return threads * each * uneven * (1 + 0.3 * abs(math.log2(each / unroll)))
 
-        least = min(power_of_two(steps), 4)  # So that a row's part of a load is whole sectors.
+        # A row's part of one load from global memory is at least two sectors.
+        step = self.loaded // max(len(self.rows.streams), 1)
+        least = (
+            1 if self.tiling.flat else min(power_of_two(steps), max(_LINE // 2 // step, 4), WARP)
+        )
+        if self.tiling.flat:
+            most, unroll = WARP, min(unroll, 8)
         choices = [n for n in (1, 2, 4, 8, 16, *range(WARP, most + 1, WARP)) if n >= least]
         self.tiling.threads = min(choices, key=cost)
         self.tiling.unroll = _ceil(steps, self.tiling.threads)
@@ -164,6 +181,9 @@ class _Chooser:
         spare = power_of_two(self.count // (2 * self.target.multiprocessors) + 1) // 2
         if t.cluster == 1 and held <= _WIDEST * knobs.in_registers:
             t.rows = max(min(knobs.threads // t.threads, spare), WARP // t.threads, 1)
+        if t.flat:
+            t.rows, t.held = max(t.rows, t.flat), "local"
+            return t
         return self._hold()
 
     def outer(self) -> Tiling:
@@ -214,12 +234,16 @@ class _Chooser:
             if t.unroll * self.kept <= 1.25 * self.knobs.in_registers and t.unroll <= _MAX_UNROLL:
                 t.held = "local"
                 return t
-            padded = _ceil(t.unroll, self.unroll) * self.unroll
+            padded = _ceil(t.unroll, 2 * self.unroll) * 2 * self.unroll
             if padded * self.kept * t.threads * t.rows <= self.target.shared - _SCRATCH:
                 t.held = "shared"
-        # Where blocks are too few to fill the device, each thread has more loads in flight.
+        # Each thread has more loads in flight where blocks are few, or each runs for long.
         threads = _ceil(self.count, t.rows) * t.cluster * t.parts * t.rows * t.threads
-        most = min(self.unroll * (1 if threads > self.enough or t.held else 2), 16)
+        depth = 2 if threads <= self.enough or t.held else 1
+        if len(self.rows.levels) == 1 and (t.parts > 1 or not self.rows.inner):
+            simple = all(len(stage.values) == len(stage.reducers) for stage in self.rows.wide)
+            depth = 4 if simple else 2
+        most = min(max(depth * self.knobs.in_flight // self.loaded, self.unroll), 16)
         t.unroll = t.unroll if t.unroll <= 3 * most // 2 and not t.held else most
         return t
 
@@ -227,20 +251,22 @@ class _Chooser:
         t, knobs, processors = self.tiling, self.knobs, self.target.multiprocessors
         state = t.vector * sum(dtype.size for stage in self.rows.columns for dtype in stage.dtypes)
         each = state + self.loaded
-        most = max(min(192 // each, _MAX_UNROLL // 2), 1)
+        most = max(min(256 // each, _MAX_UNROLL // 2), 1)
         t.cluster = power_of_two(self.most_steps / (most * _WIDEST))
         if t.cluster > self.most_cluster or each > 256:
             return None
         unroll = max(min(6 * knobs.in_flight // each, most), 1)
         self._spread(_ceil(self.most_steps, t.cluster), power_of_two(unroll + 1) // 2, _WIDEST)
-        t.rows, t.held = max(knobs.threads // t.threads, 1), "local"
+        t.rows, t.held = max(knobs.threads // t.threads, t.flat, 1), "local"
         threads, turns = t.threads * t.rows, _ceil(self.count, t.rows)
         registers = t.unroll * each // 3 + 56
         fitting = min(REGISTERS // (threads * registers), knobs.occupancy // threads)
         t.resident = max(min(fitting, turns // (16 * processors)), 1)
-        if all(read.itemsize * t.vector >= 4 for read in self.rows.streams):
+        if all(read.itemsize * max(t.vector, t.flat) >= 4 for read in self.rows.streams):
             exchange = (t.rows > 1) * t.unroll * threads * state
+            stored = sum(write.itemsize for write in writes_of(self.rows.wide)) * bool(t.flat)
             room = (self.target.shared - _SCRATCH) // t.resident - exchange
+            room -= stored * t.unroll * threads * t.vector
             t.prefetch = max(min(knobs.prefetch, room // (t.unroll * threads * self.loaded)), 1)
         usable = (
             processors if t.cluster <= 2 else processors * 10 // 11
@@ -249,4 +275,6 @@ class _Chooser:
         t.walkers = _ceil(turns, _ceil(turns, walkers))
         if t.shift is not ZERO:
             t.walkers = max(walkers // t.vector, 1) * t.vector
+            if t.cluster > 1 and 4 * t.walkers < 3 * walkers:
+                return None
         return t
