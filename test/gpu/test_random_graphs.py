@@ -4,7 +4,7 @@
 there so that `pytest -n` can spread a long run.
 """
 
-import functools
+import contextlib
 import math
 
 import pytest
@@ -23,10 +23,10 @@ SEEDS = st.integers(0, 2**32)
 GRAPHS = st.builds(Graph, SEEDS, st.lists(SEEDS, min_size=1, max_size=14), st.just(KINDS))
 
 
-def for_graphs(request, shard, count, compile_for):
+def for_graphs(request, shard, count, compile_graph):
     def test(graph):
         try:
-            graph.check(functools.partial(compile_for, dynamic=graph.is_dynamic))
+            graph.check(compile_graph(graph))
         except fuser.TraceError as error:
             assume(UNDECIDED not in error.message)
             raise
@@ -39,15 +39,20 @@ def for_graphs(request, shard, count, compile_for):
 
 
 def test_traces(request, examples):
-    def interpreted(fn, *args, dynamic):
-        return Interpreted(fn, *args, symbolic=dynamic)
+    def interpreted(graph):
+        return Interpreted(graph.function(), *graph.inputs(), symbolic=graph.is_dynamic)
 
     for_graphs(request, 0, len(examples(150)), interpreted)
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_kernels(request, examples, device, shard):
-    def jitted(fn, *args, dynamic):
-        return fuser.jit(fn, device=device, dynamic=dynamic)
+    def jitted(graph):
+        place = fuser.Simulator(**graph.simulator) if device == "sim" else device
+        fused = fuser.jit(graph.function(), device=place, dynamic=graph.is_dynamic)
+        if graph.is_dynamic:  # The kernels that are checked may then be those made for other sizes.
+            with contextlib.suppress(fuser.TraceError):
+                fused(*graph.inputs(graph.growth))
+        return fused
 
     for_graphs(request, shard, math.ceil(len(examples(48)) / SHARDS), jitted)

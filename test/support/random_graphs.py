@@ -60,7 +60,8 @@ class Argument:
     seed: int
 
     @staticmethod
-    def draw(rng, shape, dtype):
+    def draw(seed, shape, dtype):
+        rng = random.Random(seed)
         order, strides, reach = list(range(len(shape))), [0] * len(shape), 1
         if is_plain := rng.random() < 0.5:
             offset = 0
@@ -73,7 +74,7 @@ class Argument:
             strides[axis] = {"zero": 0, "back": -reach}.get(quirk, reach)
             offset += reach * max(shape[axis] - 1, 0) * (quirk == "back")
             reach *= max(shape[axis], 1) if quirk != "zero" else 1
-        return Argument(tuple(shape), dtype, tuple(strides), offset, rng.randrange(1000))
+        return Argument(tuple(shape), dtype, tuple(strides), offset, seed)
 
     def make(self):
         rng, dtype = np.random.default_rng(self.seed), np.dtype(self.dtype)
@@ -103,6 +104,9 @@ class Graph:
             shape[rng.randrange(len(shape))] = rng.choice(LONG_EXTENTS)
         while math.prod(n or 1 for n in shape) > MAX_SIZE:
             shape[rng.randrange(len(shape))] = rng.choice(EXTENTS[1:13])
+        grown = rng.choice([1, *shape])
+        self.growth = {grown: rng.choice([grown + 1, grown + 16, 3 * grown])}
+        self.simulator = {"seed": seed, "multiprocessors": rng.choice([1, 2, 5, 132])}
         self.rng = rng
         self.argument(shape)
         for step in steps:
@@ -123,7 +127,8 @@ class Graph:
 
     def argument(self, shape, dtype=None):
         name = f"a{len(self.arguments)}"
-        self.arguments[name] = Argument.draw(self.rng, shape, dtype or self.rng.choice(DTYPE_NAMES))
+        dtype = dtype or self.rng.choice(DTYPE_NAMES)
+        self.arguments[name] = Argument.draw(self.rng.randrange(10**6), shape, dtype)
         self.values[name] = self.arguments[name].make()
         self.errors[id(memory_of(self.values[name]))] = 0.0
         return name
@@ -202,14 +207,24 @@ class Graph:
 
     def __repr__(self):
         arguments = [f"{name} = {argument}.make()" for name, argument in self.arguments.items()]
-        return "\n".join([self.source, *arguments, f"dynamic = {self.is_dynamic}"])
+        dynamic = f"dynamic, after a call with sizes {self.growth}" if self.is_dynamic else "static"
+        return "\n".join([self.source, *arguments, f"# {dynamic}; {self.simulator}"])
 
-    def check(self, compile_for):
-        """`compile_for(fn, *args)` must give a function that acts as `fn` does."""
+    def function(self):
         scope = {"np": np, "ops": ops}
         exec(compile(self.source, "<graph>", "exec"), scope)
-        args = [argument.make() for argument in self.arguments.values()]
-        results = compile_for(scope["graph"], *args)(*args)
+        return scope["graph"]
+
+    def inputs(self, sizes=None):
+        """New arguments. `sizes` replaces extents, after which the program may refuse them."""
+        shapes = ([(sizes or {}).get(n, n) for n in a.shape] for a in self.arguments.values())
+        pairs = zip(self.arguments.values(), shapes, strict=True)
+        return [Argument.draw(a.seed, shape, a.dtype).make() for a, shape in pairs]
+
+    def check(self, compiled):
+        """Asserts that `compiled` returns, and leaves in its arguments, what NumPy does."""
+        args = self.inputs()
+        results = compiled(*args)
         for name, actual in zip(self.results, results, strict=True):
             self._compare(name, np.asarray(actual), np.asarray(self.values[name]))
         for name, actual in zip(self.arguments, args, strict=True):
