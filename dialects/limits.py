@@ -8,6 +8,8 @@ MAX_RANK = 64
 """Axes of an array, as in NumPy; and factors of a product in an index expression."""
 MAX_NESTING = 64
 """Brackets open at once in IR text, those of regions included."""
+MAX_STAGES = 256
+"""Slots of a circular buffer."""
 MAX_TERMS = 1024
 """Terms of an index expression in IR text, once its products are multiplied out."""
 MAX_EXPRESSION = 1 << 16

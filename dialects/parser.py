@@ -19,7 +19,8 @@ from fuser.dialects.limits import MAX_NESTING, MAX_OPS, MAX_TEXT
 from fuser.dialects.op import location
 
 _LANDMARK = re.compile(
-    r'//.*|"[^"\n]*"|(?P<open>[(\[{])|(?P<close>[)\]}])'
+    r'//.*|"(?:[^"\\\n\v\f]++|\\(?:["nt\\]|[0-9A-Fa-f]{2}))*+"|(?P<quote>")'
+    r"|(?P<open>[(\[{])|(?P<close>[)\]}])"
     r"|(?<![!#%@\w])(?P<op>tensor|iterdomain|kernel|scalar)\."
 )
 
@@ -82,6 +83,8 @@ class IRParser(Parser):
         for match in _LANDMARK.finditer(text):
             ops += match.lastgroup == "op"
             depth += (match.lastgroup == "open") - (match.lastgroup == "close")
+            if match.lastgroup == "quote":  # xDSL takes exponential time to refuse this.
+                raise self._error("a string is not closed, or has a bad escape", match.start())
             if ops > MAX_OPS:
                 raise self._error(f"a module holds at most {MAX_OPS} ops", match.start())
             if depth > MAX_NESTING:

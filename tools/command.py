@@ -64,7 +64,7 @@ def run_tool(parser: argparse.ArgumentParser, work: Callable[[argparse.Namespace
         work(options)
         sys.stdout.flush()
     except FuserError as error:
-        source = parser.prog if isinstance(error, ArgumentError) else options.file
+        source = parser.prog if isinstance(error, ArgumentError) else f"{options.file}:1"
         print(diagnostic(error, source), file=sys.stderr)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the flush at exit.

@@ -93,7 +93,7 @@ def _optimize(options: argparse.Namespace) -> None:
         except FuserError as error:
             if isinstance(error, ArgumentError) or not options.verify_diagnostics:
                 raise
-            out.write(diagnostic(error, name) + "\n")
+            out.write(diagnostic(error, f"{name}:{line}") + "\n")
     if out is saved:
         Path(options.output).write_text(saved.getvalue(), encoding="utf-8")
 

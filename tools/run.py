@@ -104,7 +104,9 @@ def _symbols(
         chosen[name] = int(text)
     dense = [Array.of(array.shape, array.dtype) for array in arrays[: len(given)]]
     views = [View.of_type(Array.of(x.shape, BY_NUMPY[x.dtype]), {}) for x in given]
-    values = {name: v.hint or v.lo for name, v in declared.items()} | solve(dense, views, chosen)
+    values = {name: min(max(v.hint or 0, v.lo), v.hi) for name, v in declared.items()} | solve(
+        dense, views, chosen
+    )
     for name, v in declared.items():
         if not v.lo <= values[name] <= v.hi:
             raise ArgumentError(f"the symbol {name} is {values[name]}, outside {[v.lo, v.hi]}")

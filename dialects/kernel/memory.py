@@ -9,6 +9,7 @@ from xdsl.ir import Attribute, SSAValue
 from fuser.dialects.dtypes import F32, I32, I64
 from fuser.dialects.fields import CONDITION, EXPR, EXPRS, FLAG, INT, one_of
 from fuser.dialects.index import ONE, TRUE, Const, Expr, divides
+from fuser.dialects.limits import MAX_STAGES
 from fuser.dialects.op import Op, Operand, Prop
 from fuser.dialects.types import Array, array_of, dtype_of
 
@@ -65,6 +66,7 @@ class AllocOp(Op):
         symbolic = all(v.hint is not None for v in array.size.vars)
         self.check(symbolic, "the size of a global buffer can depend only on symbols")
         self.check(not self.zeroed or array.memory == "global", "only a global buffer is zeroed")
+        self.check(1 <= self.stages <= MAX_STAGES, f"a buffer has 1 to {MAX_STAGES} stages")
         self.check(self.swizzle in (0, 32, 64, 128), "a swizzle spans 32, 64 or 128 bytes")
 
 

@@ -20,6 +20,7 @@ from fuser.dialects.iterdomain.stages import (
     VIAS,
     Loop,
 )
+from fuser.dialects.limits import MAX_STAGES
 from fuser.dialects.types import Array
 from fuser.passes.iterdomain import axes, values
 from fuser.passes.iterdomain.values import Value
@@ -137,8 +138,8 @@ class Stage:
         """Computes this stage `stages - 1` turns ahead in the innermost loop that it shares."""
         if not self.values or self.reducers:
             raise self.error("cannot be a circular buffer; use cache_after, and buffer the cache")
-        if not isinstance(stages, int) or stages < 2:
-            raise self.error(f"a circular buffer has 2 or more stages, not {stages!r}")
+        if not isinstance(stages, int) or not 2 <= stages <= MAX_STAGES:
+            raise self.error(f"a circular buffer has 2 to {MAX_STAGES} stages, not {stages!r}")
         self.buffers, self.specialized = stages, warp_specialized
         return self
 

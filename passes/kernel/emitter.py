@@ -15,6 +15,7 @@ from fuser.dialects.kernel.memory import AllocOp, LoadOp, StoreOp
 from fuser.dialects.op import Op, ops_in, set_name, walk
 from fuser.dialects.reducers import Fold, State, partition
 from fuser.dialects.scalar import ApplyOp, CastOp, ConstantOp
+from fuser.dialects.tensor.host import SymbolOp
 from fuser.dialects.types import Array, dtype_of
 
 T = TypeVar("T", bound=Op)
@@ -26,7 +27,9 @@ class Emitter:
 
     def __init__(self, function: FuncOp, block: Block) -> None:
         self.function, self.block, self.location = function, block, function.location
-        outer = ops_in(function.parent) if function.parent else []
+        outer = (
+            [op for op in function.parent.ops if type(op) is SymbolOp] if function.parent else ()
+        )
         self.taken = {v.name for op in (*outer, *walk(function, Op)) for v in op.declares()}
         self._last_alloc: AllocOp | None = None
 

@@ -11,6 +11,7 @@ import re
 import runpy
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,18 @@ def folder(tmp_path, monkeypatch):
         (tmp_path / name).symlink_to(ROOT / name)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _backend_by_name():
+    """In a checkout that is not installed, no entry point tells PyTorch of the backend."""
+    if not metadata.entry_points(group="torch_dynamo_backends", name="fuser"):
+        import torch._dynamo
+
+        from fuser.torch_backend import backend
+
+        if "fuser" not in torch._dynamo.list_backends():
+            torch._dynamo.register_backend(backend, "fuser")
 
 
 def run_commands(text):

@@ -2,6 +2,7 @@
 
 import random
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,11 @@ from fuser.dialects.errors import IRError
 from fuser.dialects.module import parse, to_text
 from fuser.dialects.tensor.builder import Builder
 from fuser.dialects.types import Array
+from fuser.pipelines import Pipeline
+from fuser.tools import opt
 
 LIT = Path(__file__).parents[1] / "lit"
+SOFTMAX = Path(__file__).parents[2] / "examples/softmax.mlir"
 TOKEN = re.compile(r"[%@!#]?[\w.]+|\s+|.")
 ODD = ["0", "-1", "99999999999999999999", "1.5", "nan", "true", '"', "\\", "\0", "é", "^bb0:", "{}"]
 
@@ -49,6 +53,22 @@ def test_mutated_text_is_refused_with_a_line_or_survives_a_round_trip(examples):
             assert to_text(parse(printed)) == printed, seed
 
 
+@pytest.mark.parametrize("level", ["clean-up", "to-iterdomain", "to-kernel"])
+def test_mutated_programs_compile_or_get_a_diagnostic(
+    level, examples, tmp_path, monkeypatch, capsys
+):
+    """Only numbers change, so that most get past the parser and into the passes."""
+    text = to_text(Pipeline.parse(level).run(parse(SOFTMAX.read_text())))
+    numbers, file = list(re.finditer(r"(?<![\w%])\d+\b", text)), tmp_path / "m.mlir"
+    monkeypatch.setattr(sys, "argv", ["fuser-opt", str(file), "-t", "cuda"])
+    for seed in examples(10):
+        rng = random.Random(seed)
+        old, new = rng.choice(numbers), rng.choice(["0", "1", "3", "100000", "4294967296"])
+        file.write_text(text[: old.start()] + new + text[old.end() :])
+        status, (out, err) = opt.main(), capsys.readouterr()
+        assert re.match(r".*m.mlir:\d+: error: ", err) if status else "__global__" in out, seed
+
+
 @pytest.mark.parametrize(
     "fault",
     [
@@ -82,6 +102,10 @@ TOO_BIG = {
     "at most 64 axes": lambda: f"tensor.kernel @f(%x: !tensor.array<{[1] * 65}, f32>) {{}}",
     "nest at most 64 deep": lambda: in_kernel("kernel.if true {" * 5000),
     "an index has 64 bits": lambda: index("tid.x * 4294967296 * 4294967296"),
+    "a string is not closed": lambda: in_kernel('kernel.require true else "' + "long " * 99),
+    "1 to 256 stages": lambda: in_kernel(
+        "%s = kernel.alloc : !tensor.array<[1], f32, shared> stages 99999"
+    ),
     "brackets nest": lambda: index("(" * 5000),
     "nested too deeply": lambda: index("- " * 5000 + "1"),
     "at most 64 factors": lambda: index("tid.x * " * 5000 + "1"),

@@ -13,6 +13,7 @@ from fuser.dialects.kernel.hopper import MBarrierOp, TmaOp
 from fuser.dialects.kernel.memory import AllocOp, LoadOp, MemoryOp
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import BindOp, ScalarOp
+from fuser.dialects.tensor.host import SymbolOp
 from fuser.dialects.types import array_of
 from fuser.passes.kernel.tiles.nests import block_of, detach_all, replace, users
 
@@ -23,7 +24,7 @@ class Names:
     """Gives names that no variable in a kernel's module has."""
 
     def __init__(self, func: FuncOp) -> None:
-        ops = [*ops_in(block_of(func)), *walk(func, Op)]
+        ops = [*(op for op in block_of(func).ops if type(op) is SymbolOp), *walk(func, Op)]
         self.taken = {v.name for op in ops for v in op.declares()}
 
     def fresh(self, stem: str) -> str:
