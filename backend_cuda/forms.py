@@ -81,7 +81,7 @@ def _if(out: Writer, op: control.IfOp) -> None:
 def _barrier(out: Writer, op: sync.BarrierOp) -> None:
     if op.scope == "cluster":
         for half in (op.half,) if op.half else ("arrive", "wait"):
-            out.asm(f"barrier.cluster.{half}")
+            out.asm(f"barrier.cluster.{half}" + ".relaxed" * (op.relaxed and half == "arrive"))
     elif op.id is ZERO and not op.threads:
         out.line("__syncthreads();")
     else:

@@ -33,14 +33,16 @@ class BarrierOp(Collective):
 
     With `threads`, it joins only that many, in whole warps, on the barrier named `id`. A cluster
     barrier may come in halves: one that does `only arrive`, and later one that does `only wait`.
+    A `relaxed` one is cheaper, and orders only what a `kernel.fence mbarrier` has published.
     """
 
     name = "kernel.barrier"
-    syntax = "$scope{ only $half}{ id $id}{ threads $threads}"
+    syntax = "$scope{ only $half}{ relaxed$relaxed}{ id $id}{ threads $threads}"
     scope = Prop(one_of(("block", "cluster")), "block")
     half = Prop(one_of(("arrive", "wait")), "")
     id = Prop[Expr](EXPR, ZERO)
     threads = Prop(INT, 0)
+    relaxed = Prop(FLAG, False)
 
     @property
     def participants(self) -> tuple[str, int]:
@@ -48,6 +50,7 @@ class BarrierOp(Collective):
 
     def verify_(self) -> None:
         self.check(not self.half or self.scope == "cluster", "only a cluster barrier has halves")
+        self.check(not self.relaxed or self.scope == "cluster", "only a cluster barrier is relaxed")
         self.check(self.threads % WARP == 0, "joins whole warps")
         self.check(self.id.lo >= 0 and self.id.hi < 16, "a block has barriers 0 to 15")
 

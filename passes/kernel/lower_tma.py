@@ -27,7 +27,7 @@ from xdsl.passes import ModulePass
 
 from fuser.dialects.dtypes import U64
 from fuser.dialects.errors import ScheduleError
-from fuser.dialects.index import TRUE, ZERO, Expr, Var, all_of, equal, less
+from fuser.dialects.index import TRUE, ZERO, Expr, Var, all_of, equal, less, loop_var
 from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, RequireOp
 from fuser.dialects.kernel.hopper import (
     FenceOp,
@@ -82,14 +82,15 @@ class LowerTma(ModulePass):
 
 
 class _Kernel:
-    """`prologue` gathers what goes at the start of the kernel, and `inits` what one thread does."""
+    """`prologue` goes at the kernel's start, with `inits` in one thread; `farewells` at its end."""
 
     def __init__(self, func: FuncOp) -> None:
         self.func, self.launch = func, func.launch
         self.first_thread = all_of(equal(v, 0) for v in self.launch.tids if v.hi)
         self.prologue: list[Op] = []
         self.inits: list[Op] = []
-        self.multicasts = False
+        self.farewells: list[Op] = []
+        self.multicasts = self.meets_at_exit = False
         self.rings = 0
 
     def lower(self, stores: Sequence[StoreOp]) -> None:
@@ -107,11 +108,12 @@ class _Kernel:
         if self.inits:
             scope = "cluster" if self.multicasts else "block"
             setup = IfOp(self.first_thread, [*self.inits, FenceOp("mbarrier")])
-            self.prologue += [setup, BarrierOp(scope)]
+            self.prologue += [setup, BarrierOp(scope, relaxed=self.multicasts)]
         self.func.body.insert_ops_before(self.prologue, ops_in(self.func.body)[0])
         if drains:
             self.func.body.add_op(WaitOp("bulk"))
-        if self.multicasts:  # No block exits while a peer may arrive at its mbarriers.
+        self.func.body.add_ops(self.farewells)
+        if self.meets_at_exit:
             self.func.body.add_op(BarrierOp("cluster"))
 
     def _copy(self, store: StoreOp) -> Copy:
@@ -193,6 +195,11 @@ class _Kernel:
             while isinstance(last.next_op, CommitOp | WaitOp):
                 last = last.next_op
             block.insert_ops_after(release, last)
+        if multicast and repeats:  # No block exits before its peers have freed each of its slots.
+            freed = MBarrierWaitOp(bars, use.value % stages + stages, 1 - use.value // stages)
+            each = ForOp(loop_var(f"slot.{self.rings}", stages), [*use.read(), freed])
+            self.farewells.append(IfOp(self.first_thread, [each]))
+        self.meets_at_exit |= multicast and not repeats
         wait = MBarrierWaitOp(bars, use.value % stages, use.value // stages)
         producer = IfOp(self.first_thread, [*fill.read(), *issued])
         producer.location = first.store.location
