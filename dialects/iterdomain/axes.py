@@ -139,7 +139,7 @@ class MergeOp(Transform):
 
 
 class SwizzleOp(Transform):
-    """Permutes `b` differently for each `a`: by xor if its extent is a power of two, else cyclically."""
+    """Permutes `b` differently for each `a`: by xor at a power-of-two extent, else cyclically."""
 
     name = "iterdomain.swizzle"
     syntax = "$a, $b into $new_a, $new_b"

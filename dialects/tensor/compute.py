@@ -203,5 +203,6 @@ class ScatterOp(TensorOp):
 
 
 OPS: list[type[Op]] = [
-    ConstantOp, IotaOp, SizeOp, MapOp, CastOp, TagOp, ReduceOp, ScanOp, MatmulOp, GatherOp, ScatterOp,
+    ConstantOp, IotaOp, SizeOp, MapOp, CastOp, TagOp, ReduceOp, ScanOp, MatmulOp, GatherOp,
+    ScatterOp,
 ]  # fmt: skip

@@ -28,9 +28,9 @@ def _accesses(stage: Stage) -> list[Value]:
 def _pieces(stage: Stage, e: Expr) -> Iterator[tuple[Var, Expr]]:
     """The axes of `stage` in which `e` is linear, each with its stride."""
     for axis in stage.domain:
-        if axis in e.vars and (stride := stride_of(e, axis)) is not None:
-            if all(v.hint is not None for v in stride.vars):
-                yield axis, stride
+        stride = stride_of(e, axis) if axis in e.vars else None
+        if stride is not None and all(v.hint is not None for v in stride.vars):
+            yield axis, stride
 
 
 def _divisions(e: Expr) -> Iterator[tuple[Expr, Expr]]:

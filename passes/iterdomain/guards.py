@@ -1,4 +1,4 @@
-"""What a guard on an axis tests, and whether a stage skips its work or fills in 0 where it fails."""
+"""What a guard on an axis tests, and whether a stage skips or fills in 0 where it fails."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def in_range(stage: Stage, axis: Var, launch: Launch) -> Expr:
     if kind in PARALLEL_KINDS:
         assert kind is not None
         bound = stage.bindings.get(kind) is axis
-        return less(dimensions(launch)[kind], extent_of(axis)) if bound else TRUE
+        return less(dimensions(launch).get(kind, ZERO), extent_of(axis)) if bound else TRUE
     value = stage.axis_values()[axis]
     if whole_vectors(stage) is axis:
         array, lane = stage.values[0].stage.array, stage.loops[-1].axis

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
-from fuser.dialects.index import ONE, Const, Expr, Var, maximum
+from fuser.dialects.index import ONE, Const, Expr, Var, expr, maximum
 from fuser.dialects.iterdomain.stages import BLOCK_KINDS, PARALLEL_KINDS, THREAD_KINDS
 from fuser.dialects.kernel.control import Launch, extent_of
 from fuser.dialects.target import MAX_BLOCK, MAX_CLUSTER, MAX_GRID, MAX_THREADS
@@ -24,7 +24,7 @@ def launch_of(schedule: Schedule) -> Launch:
         for kind, axis in stage.bindings.items():
             bound[kind].append((stage, axis))
     sizes: dict[str, Expr] = {
-        kind: functools.reduce(maximum, (extent_of(axis) for _, axis in users), ONE)
+        kind: functools.reduce(maximum, (extent_of(axis) for _, axis in users), expr(1))
         for kind, users in bound.items()
     }
     block = tuple(sizes[kind].hi for kind in THREAD_KINDS)

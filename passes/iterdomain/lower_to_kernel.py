@@ -68,7 +68,7 @@ class _Lowering:
         self.buffers: dict[Stage, Sequence[SSAValue]] = {}
         self.storage: dict[Stage, Storage] = {}
         self.finishing: dict[Stage, tuple[Var, list[str]]] = {}
-        """Stages that run only in the block that finishes a grid reduction along some dimensions."""
+        """Stages that run only in the block that finishes a grid reduction, and its dimensions."""
         for argument, value in zip(schedule.arguments, body.args, strict=True):
             set_name(value, argument.label)
             self.buffers[argument] = [value]
@@ -153,7 +153,7 @@ class _Lowering:
         return substitute(guards.in_range(stage, axis, self.launch), names)
 
     def _emit_stage(self, stage: Stage, level: int, tested: Sequence[Var]) -> None:
-        owners, valid = list(stage.owners), TRUE
+        owners, valid = list(stage.owners), all_of([])
         if stage in self.finishing:
             flag, kinds = self.finishing[stage]
             owners, valid = [kind for kind in owners if kind not in kinds], less(0, flag)

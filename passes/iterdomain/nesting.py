@@ -67,7 +67,7 @@ def reads_in_step(producer: Stage, readers: Iterable[Stage], axis: Var) -> bool:
 
 
 class Nesting:
-    """`nests` is the top of the tree, and `shared` the loops of each stage that it is inlined in."""
+    """`nests` is the top of the tree, and `shared` the loops that each stage is inlined in."""
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         self.consumers = consumers_of(stages)
@@ -120,7 +120,7 @@ class Nesting:
     def _is_one_loop(
         self, stage: Stage, union: list[Stage], groups: dict[Stage, list[Stage]], level: int
     ) -> bool:
-        """Whether no member needs what a whole run of the loop gives, directly or through others."""
+        """Whether no member needs what a whole run of the loop gives, even through others."""
         members = set(union)
         for member in union[1:]:
             if len(self.shared[member]) <= level and not members.isdisjoint(self.consumers[member]):

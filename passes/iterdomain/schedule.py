@@ -86,7 +86,7 @@ class Schedule:
                     )
 
     def inline_at(self, reference: Stage, position: int) -> None:
-        """Computes each stage inside those of the first `position` loops of `reference` that it can.
+        """Computes each stage inside the first `position` loops of `reference`, as far as it can.
 
         A negative position counts from the end: -1 is inside all loops.
         """
@@ -230,7 +230,7 @@ class Schedule:
         return [stage for stage in self.stages if stage in chosen and stage not in skipped]
 
     def _take_on_axes(self, stage: Stage, steps: Sequence[Transform]) -> None:
-        """Gives `stage` those axes of its consumers that `steps` mix with the ones that it keeps."""
+        """Gives `stage` the axes of its consumers that `steps` mix with those that it keeps."""
         result = stage.finisher or stage
         consumers = self.consumers(result)
         foreign = {axis for consumer in consumers for axis in consumer.domain}

@@ -199,7 +199,7 @@ class Statement:
             emit.store(new, own, index)
 
     def _tile(self, loops: Sequence[Loop]) -> list[Loop]:
-        """The innermost unrolled reduced loops, if the reducer is cheaper on many values at once."""
+        """The innermost unrolled reduced loops, if the reducer gains from many values at once."""
         stage = self.stage
         if stage.writes or len(stage.values) == len(stage.reducers) or not stage.reducers:
             return []

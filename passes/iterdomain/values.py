@@ -29,7 +29,7 @@ class Value:
     test       whether `mask` holds
     bind       no value: it lets expressions use `args[0]` as the variable `detail`
     read       value number `detail` of `source` at `index`, where `mask` holds
-    write      no value: it stores `args[0]` likewise in the argument `source`, combining by `detail`
+    write      no value: stores `args[0]` likewise in the argument `source`, combining by `detail`
 
     The binds that a node's expressions use are its last `args`.
     """

@@ -23,7 +23,7 @@ class Exchange:
     """Ops emitted inside `with Exchange(op, emit)` take the place of `op`.
 
     Threads that differ in `distinct` hold different states, and one of each kind `leads`. Across
-    the grid, `spanned` are the variables that are merged, and each value of `tiles` is merged apart.
+    the grid, `spanned` are the variables that are merged, and each of the `tiles` is merged apart.
     """
 
     def __init__(self, op: CombineOp, emit: Emitter) -> None:

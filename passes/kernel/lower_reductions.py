@@ -81,7 +81,8 @@ def _merge_in_turn(x: Exchange, total: Expr, load: Callable[[Expr], State]) -> l
 def _across_threads(x: Exchange) -> None:
     emit, launch = x.emit, x.launch
     masks: list[int] = []
-    lanes, warps, stride = [], [], 1  # Each is an index and its extent, for each dimension.
+    lanes: list[tuple[Expr, Expr]] = []  # An index and its extent, for each dimension.
+    warps, stride = list(lanes), 1
     for tid, size in zip(launch.tids, launch.block, strict=True):
         if tid in x.op.over:
             in_warp = launch.threads % WARP == 0 and WARP % stride == 0

@@ -111,7 +111,7 @@ def _as_last(e: Expr, owner: Var, turn: Expr, last: Expr) -> Expr:
 
 
 def _draw_ticket(emit: Emitter) -> dict[Var, Expr]:
-    """Emits the draw at the top of the kernel, and gives the place in the grid that it stands for."""
+    """Draws it at the top of the kernel, and gives the place in the grid that it stands for."""
     function, launch = emit.function, emit.function.launch
     tickets = emit.alloc("tickets", 1, I32, "global")
     tickets.zeroed = True

@@ -1,4 +1,4 @@
-"""After `lower-to-iterdomain`, no `tensor.kernel` is left: each is an unscheduled `iterdomain.func`.
+"""After `lower-to-iterdomain`, each `tensor.kernel` has become an unscheduled `iterdomain.func`.
 
 Each write, reduction and matmul is a stage. All else is computed inside the stages that use it, at
 the index where they use it, so views end up in the reads of arguments. With `refine`, axes of size
@@ -22,7 +22,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from fuser.dialects.errors import IRError
-from fuser.dialects.index import ONE, TRUE, ZERO, Expr, Var
+from fuser.dialects.index import ONE, ZERO, Expr, Var, all_of
 from fuser.dialects.op import Op, ops_in
 from fuser.dialects.target import Target, target_of
 from fuser.dialects.tensor.compute import MatmulOp, ReduceOp, TagOp
@@ -65,7 +65,8 @@ class _Stages:
     def __init__(self, kernel: KernelOp, target: Target, refine: bool) -> None:
         self.schedule, self.refine = begin(kernel, target), refine
         self.elements = Elements(self.schedule.axes)
-        self.arguments = dict(zip(kernel.body.args, self.schedule.arguments, strict=True))
+        pairs = zip(kernel.body.args, self.schedule.arguments, strict=True)
+        self.arguments: dict[SSAValue, Stage] = dict(pairs)
         for value, argument in self.arguments.items():
             self.elements.stored[value] = argument, 0, range(array_of(value).rank)
         ops = ops_in(kernel.body)
@@ -105,13 +106,13 @@ class _Stages:
 
     def _write(self, op: WriteOp) -> None:
         at, target = self._axes(op, array_of(op.value).shape), self.arguments[op.target]
-        index, mask = tuple(at), TRUE
+        index, mask = tuple(at), all_of([])
         if op.indices:
             positions = [self.elements.at(i, at) for i in op.indices]
             index, mask = self.elements.locate(positions, array_of(op.target).shape)
         value, binds = self.elements.at(op.value, at), self.elements.binds_of([*index, mask])
         write = values.write(value, target, index, mask, binds, op.combine)
-        self._stage(op, target.label, at, ()).writes = [write]
+        self._stage(op, op.target.name_hint or "output", at, ()).writes = [write]
 
     def _reduce(self, op: ReduceOp) -> None:
         at = self._axes(op, array_of(op.args[0]).shape)

@@ -11,6 +11,7 @@ from fuser.dialects.index import (
     Expr,
     Var,
     ceildiv,
+    const,
     divides,
     estimate,
     loop_var,
@@ -77,8 +78,8 @@ class Access:
             parts = unflatten(outer * width + lane - shift, [extent_of(axis) for axis in axes])
             offset = substitute(self.offset, dict(zip(axes, parts, strict=True)))
             step = stride_of(offset, lane)
-            lowest = substitute(offset, {lane: ZERO if step == 1 else ONE * (width - 1)})
-            if step in (1, -1) and divides(width, lowest):
+            lowest = substitute(offset, {lane: ZERO if step is ONE else const(width - 1)})
+            if step in (ONE, -ONE) and divides(width, lowest):
                 break
             width //= 2
         return max(width, 1)
@@ -104,7 +105,7 @@ def writes_of(stages: Iterable[Stage]) -> list[Access]:
 
 
 def memory_order(axes: Iterable[Var], accesses: Sequence[Access]) -> list[Var]:
-    """`axes` from the slowest to the fastest, as the largest access has them; the first on a tie."""
+    """`axes` from the slowest to the fastest, as the first of the largest accesses has them."""
     if not accesses:
         return list(axes)
     largest = max(accesses, key=lambda access: (estimate(size_of(access.axes)), access.itemsize))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fuser.dialects.index import ONE, ZERO, Expr, Var
+from fuser.dialects.index import ONE, ZERO, Expr, Var, const
 from fuser.passes.iterdomain.stage import Stage
 
 Axis = Var | None
@@ -37,7 +37,7 @@ class Loops:
         """The outer and the inner part. Unless `always`, nothing is split off that has extent 1."""
         if axis is None or (not always and (factor == 1 or axis.extent is ONE)):
             return axis, None
-        if not always and axis.extent == factor and shift is ZERO:
+        if not always and axis.extent is const(factor) and shift is ZERO:
             return None, axis
         at = self.position(axis)
         outer, inner = self.stage.split(at, factor, shift=shift).loops[at : at + 2]

@@ -85,6 +85,9 @@ class _Scheduler:
         rest = [loop for loop in stage.loops if loop.axis is not part]
         step, thread = loops.split(part, self.tiling.threads)
         loops.arrange((step, "unroll"), (thread, kind), *rest)
+        caches = self.schedule.cache_reads([stage], stage.reads, domain=stage.domain)
+        self.schedule.transform_like(stage, caches)
+        self.schedule.parallelize_like(stage, caches)
 
     def _fuse(self, level: Sequence[Stage]) -> list[Stage]:
         """One stage for the row reductions of a level, one for its columns, one for its outputs."""
@@ -178,7 +181,7 @@ class _Scheduler:
             rest, block = loops.split(rest, t.walkers, always=True)
             turn, thread = loops.split(rest, t.rows, always=t.rows > 1)
         else:
-            block, thread = loops.split(rest, t.rows)
+            block, thread = loops.split(rest, t.rows, always=t.walkers > 0 and t.rows > 1)
             if t.walkers:
                 turn, block = loops.split(block, t.walkers, always=True)
         threads = "TIDy" if inner else "TIDx"

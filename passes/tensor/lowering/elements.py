@@ -24,7 +24,7 @@ Steps = Generator[Request, Value, Value]
 
 
 class Elements:
-    """`stored` has the values that are read: their stage, their part, and the axes that it keeps."""
+    """`stored` has the values that are read: their stage and part, and the axes that it keeps."""
 
     def __init__(self, axes: Axes) -> None:
         self.axes = axes
@@ -151,12 +151,12 @@ class Elements:
         return values.apply("where", self._test(condition), chosen, otherwise)
 
     def _apply(self, op: str, args: Sequence[Value]) -> Value:
-        """A scalar op. On indices it is done by the index algebra, which knows how few bits they have."""
+        """A scalar op. The index algebra does it on indices, and knows how few bits they have."""
         exprs = [as_index(arg) for arg in args]
         known = [e for e in exprs if e is not None]
         if op in COMPARISONS and len(known) == 1 and known[0].vars:
             data = args[exprs.index(None)]
-            # Comparing with data that varies less: clamping it once is cheaper than 64 bits each time.
+            # To clamp data that varies less, once, is cheaper than 64-bit comparisons.
             if not known[0].vars <= values.variables([data]):
                 known.insert(
                     exprs.index(None), self._variable(data, known[0].lo - 1, known[0].hi + 1)
