@@ -13,6 +13,7 @@ field has its default. `$type` is the result's type; an op without it defines `i
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -101,10 +102,14 @@ class Op(Operation):
     traits = OpTraits(lambda: (NoTerminator(),))
     syntax: ClassVar[str] = ""
     fields: ClassVar[dict[str, Field]] = {}
+    _names_by_role: ClassVar[dict[str, list[str]]] = {}
 
     def __init_subclass__(cls) -> None:
         own = {name: field for name, field in vars(cls).items() if isinstance(field, Field)}
-        cls.fields = cls.fields | own
+        cls.fields, cls._names_by_role = cls.fields | own, {}
+        for name, field in cls.fields.items():
+            if isinstance(field, Prop):
+                cls._names_by_role.setdefault(field.kind.role, []).append(name)
         for kinds in ((Operand, Operands), (Body,)):
             for position, field in enumerate(f for f in cls.fields.values() if type(f) in kinds):
                 field.position = position
@@ -147,8 +152,8 @@ class Op(Operation):
             raise IRError(f"{self.name}: {message}", self.where)
 
     def _props(self, role: str) -> Iterator[tuple[str, Any]]:
-        for name, field in self.fields.items():
-            if isinstance(field, Prop) and field.kind.role == role and name in self.properties:
+        for name in self._names_by_role.get(role, ()):
+            if name in self.properties:
                 yield name, getattr(self, name)
 
     def exprs(self) -> Iterator[Expr]:
@@ -265,14 +270,24 @@ def ops_in(block: Block) -> list[Op]:
 def walk(root: Operation | Block, kind: type[T]) -> list[T]:
     """The ops of one kind in `root`, itself included, in the order of the text."""
     found: list[T] = []
-    pending = list(reversed(root.ops)) if isinstance(root, Block) else [root]
-    while pending:
-        op = pending.pop()
-        if isinstance(op, kind):
-            found.append(op)
-        for region in reversed(op.regions):
-            pending.extend(reversed(region.block.ops))
+    first, end = (root.first_op, None) if isinstance(root, Block) else (root, root.next_op)
+    _collect(first, end, _subclass_test(kind), found)  # type: ignore[arg-type]
     return found
+
+
+def _collect(op: Any, end: object, is_wanted: Callable[[Any], bool], found: list[Any]) -> None:
+    while op is not end:
+        if is_wanted(type(op)):
+            found.append(op)
+        for region in op.regions:
+            _collect(region.block.first_op, None, is_wanted, found)
+        op = op.next_op
+
+
+@functools.cache
+def _subclass_test(kind: type) -> Callable[[Any], bool]:
+    """xDSL's ops are abstract base classes, for which `isinstance` is slow."""
+    return functools.cache(lambda other: issubclass(other, kind))
 
 
 def set_name(value: SSAValue, name: str | None) -> None:
