@@ -32,6 +32,11 @@ def backend(
     chosen = Options.parse(mode, options or {})
     if not any(map(chosen.covers, aot.traced_values(module))):
         return compiler.leave_whole(module, chosen)
-    steps = (compiler.rewrite_whole, compiler.compile_forward, compiler.compile_backward)
-    bound = (functools.partial(step, options=chosen) for step in steps)
-    return aot.trace(module, example_inputs, decompositions.table(), *bound)
+    return aot.trace(
+        module,
+        example_inputs,
+        decompositions.table(),
+        functools.partial(compiler.rewrite_whole, options=chosen),
+        functools.partial(compiler.compile_forward, options=chosen),
+        functools.partial(compiler.compile_backward, options=chosen),
+    )

@@ -61,7 +61,7 @@ def trace(
         decompositions=decompositions,
         keep_inference_input_mutations=True,
     )(module, inputs)
-    return _without_zero_gradients(compiled) if torch.is_grad_enabled() else compiled  # type: ignore[no-any-return]
+    return _without_zero_gradients(compiled) if torch.is_grad_enabled() else compiled
 
 
 def _boxed(compiler: Compiler) -> Callable[..., Boxed]:

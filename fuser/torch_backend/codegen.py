@@ -129,8 +129,8 @@ class _Writer:
     def finish(self, output: Node) -> aot.Boxed:
         self._add(f"return {self._spell(output.args[0])}")
         dying: dict[int, list[str]] = {}
-        for name, line in self._last_use.items():
-            dying.setdefault(line, []).append(name)
+        for name, number in self._last_use.items():
+            dying.setdefault(number, []).append(name)
         lines = ["def run(arguments):"]
         for number, line in enumerate(self._lines):
             lines.append(f"    {line}")

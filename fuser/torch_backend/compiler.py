@@ -63,7 +63,9 @@ def leave_whole(module: GraphModule, options: Options) -> Callable[..., Any]:
 
 
 @aot.real_tensors()
-def _compile(module: GraphModule, kind: str, missing: Collection[int], options: Options) -> Any:
+def _compile(
+    module: GraphModule, kind: str, missing: Collection[int], options: Options
+) -> aot.Boxed:
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     inputs = graph.find_nodes(op="placeholder")

@@ -74,7 +74,7 @@ def _storage_of(x: Any) -> Hashable:
 def mutated(node: Node) -> list[Node]:
     """The nodes whose memory `node` may write to."""
     if node.target is slice_scatter_:
-        return node.all_input_nodes[:1]
+        return [node.args[0]]
     return aot.written_arguments(node)
 
 

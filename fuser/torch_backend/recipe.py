@@ -18,6 +18,7 @@ from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import BOOL, F64, I64
 from fuser.dialects.index import (
+    ZERO,
     Const,
     Expr,
     Var,
@@ -45,8 +46,8 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Mul": lambda *factors: product(factors),
     "Max": lambda *sizes: functools.reduce(maximum, sizes),
     "Min": lambda *sizes: functools.reduce(minimum, sizes),
-    "Pow": lambda base, power: product([base] * int(power)),
-    "PowByNatural": lambda base, power: product([base] * int(power)),
+    "Pow": lambda base, power: product([base] * power.lo),
+    "PowByNatural": lambda base, power: product([base] * power.lo),
     "CleanDiv": Expr.__floordiv__,
     "FloorDiv": Expr.__floordiv__,
     "Mod": Expr.__mod__,
@@ -238,7 +239,7 @@ def translate(
         arrays = [specialize(array, symbols) for array in step.results]
         rule = rule_for(step.op)
         assert rule is not None
-        if 0 in arrays[0].shape:
+        if ZERO in arrays[0].shape:
             made = [b.constant(0, array.dtype, array.shape) for array in arrays]
         else:
             args, kwargs = _map_leaves((step.args, step.kwargs), resolve)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from torch.fx import Graph, Node
 
@@ -31,7 +32,7 @@ class Region:
     outputs: list[Node] = field(default_factory=list)
 
 
-Unit = Region | Node
+Unit: TypeAlias = Region | Node
 
 
 def plan(graph: Graph, roles: Roles) -> list[Unit]:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fuser.dialects.errors import IRError
-from fuser.dialects.index import Expr
+from fuser.dialects.index import ZERO, Expr
 from fuser.pipelines.memo import Memo
 from fuser.torch_backend import aot
 from fuser.torch_backend.nodes import aten, mutated, op_name, packet, storage, tensors, value
@@ -147,4 +147,4 @@ class Roles:
 
 def _repeats(strides: tuple[Expr, ...], shape: Any) -> bool:
     extents = [*map(aot.hint, shape)]
-    return all(extents) and any(s == 0 and n > 1 for s, n in zip(strides, extents, strict=True))
+    return all(extents) and any(s is ZERO and n > 1 for s, n in zip(strides, extents, strict=True))

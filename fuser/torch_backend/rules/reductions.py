@@ -10,7 +10,7 @@ from typing import Any
 from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import BOOL
-from fuser.dialects.index import product
+from fuser.dialects.index import ZERO, product
 from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.types import array_of
 from fuser.torch_backend.nodes import aten, prims
@@ -78,7 +78,7 @@ def _mean(at: Site, x: SSAValue, dims: Dims = None, *_: Any, **__: Any) -> SSAVa
 def _var_mean(
     at: Site, x: SSAValue, dims: Dims = None, correction: Operand | None = None, **_: Any
 ) -> tuple[SSAValue, SSAValue]:
-    if 0 in shape_of(x):
+    if ZERO in shape_of(x):
         raise Unsupported("the mean of nothing")
     __, mean, squares = _reduce(at, "mean_var", at.wide(x), dims)
     freedom = at.b.map("sub", _count(at, x, dims), at.wide(1 if correction is None else correction))

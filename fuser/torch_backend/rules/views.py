@@ -85,7 +85,7 @@ def _flip(at: Site, x: SSAValue, dims: Sequence[int]) -> SSAValue:
 
 @rule(Kind.OTHER, aten.cat.default)
 def _cat(at: Site, parts: Sequence[SSAValue], dim: int = 0) -> SSAValue:
-    filled = [at.b.cast(x, at.out.dtype) for x in parts if 0 not in shape_of(x)]
+    filled = [at.b.cast(x, at.out.dtype) for x in parts if ZERO not in shape_of(x)]
     return at.b.concat(filled, dim % at.out.rank)
 
 
