@@ -13,8 +13,8 @@ field has its default. `$type` is the result's type; an op without it defines `i
 
 from __future__ import annotations
 
-import functools
 import re
+from abc import ABCMeta
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -96,7 +96,13 @@ class Prop(Field, Generic[T]):
             op.properties[self.name] = Property(tuple(value) if isinstance(value, list) else value)
 
 
-class Op(Operation):
+class _OpClass(ABCMeta):
+    """xDSL's ops are abstract base classes, for which `isinstance` is several times slower."""
+
+    __instancecheck__ = type.__instancecheck__
+
+
+class Op(Operation, metaclass=_OpClass):
     """An op, built from its fields in order or by name; `type=` gives the result's type."""
 
     traits = OpTraits(lambda: (NoTerminator(),))
@@ -271,23 +277,17 @@ def walk(root: Operation | Block, kind: type[T]) -> list[T]:
     """The ops of one kind in `root`, itself included, in the order of the text."""
     found: list[T] = []
     first, end = (root.first_op, None) if isinstance(root, Block) else (root, root.next_op)
-    _collect(first, end, _subclass_test(kind), found)  # type: ignore[arg-type]
+    _collect(first, end, kind, found)
     return found
 
 
-def _collect(op: Any, end: object, is_wanted: Callable[[Any], bool], found: list[Any]) -> None:
+def _collect(op: Any, end: object, kind: type, found: list[Any]) -> None:
     while op is not end:
-        if is_wanted(type(op)):
+        if isinstance(op, kind):
             found.append(op)
         for region in op.regions:
-            _collect(region.block.first_op, None, is_wanted, found)
+            _collect(region.block.first_op, None, kind, found)
         op = op.next_op
-
-
-@functools.cache
-def _subclass_test(kind: type) -> Callable[[Any], bool]:
-    """xDSL's ops are abstract base classes, for which `isinstance` is slow."""
-    return functools.cache(lambda other: issubclass(other, kind))
 
 
 def set_name(value: SSAValue, name: str | None) -> None:

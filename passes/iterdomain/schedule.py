@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from fuser.dialects.errors import ScheduleError
-from fuser.dialects.index import ZERO, Var
+from fuser.dialects.index import ONE, ZERO, Var
 from fuser.dialects.iterdomain.axes import Transform
 from fuser.dialects.iterdomain.stages import MOST, PARALLEL_KINDS, Loop
 from fuser.dialects.target import Target
@@ -73,17 +73,22 @@ class Schedule:
             stage.loops = tuple(Loop(axis, kinds.get(axis, "serial")) for axis in leaves)
 
     def parallelize_like(self, reference: Stage, stages: Iterable[Stage] | None = None) -> None:
-        """Gives each axis of `stages`, or of all, the kind that it has in `reference`."""
+        """Gives each axis of `stages`, or of all, the kind that it has in `reference`.
+
+        One that is vectorised there is only unrolled in a stage where it is not innermost.
+        """
         kinds = {axis: kind for axis, kind in reference.loops if kind != "serial"}
         for stage in self._chosen(reference, stages):
             taken = {kind for axis, kind in stage.loops if axis not in kinds}
             for at, (axis, _) in enumerate(stage.loops):
-                if axis in kinds and not (kinds[axis] in taken and kinds[axis] in PARALLEL_KINDS):
-                    stage.loops = (
-                        *stage.loops[:at],
-                        Loop(axis, kinds[axis]),
-                        *stage.loops[at + 1 :],
-                    )
+                kind = kinds.get(axis)
+                if kind == "vectorize" and any(
+                    kinds.get(*inner) not in PARALLEL_KINDS and inner.extent is not ONE
+                    for inner in stage.loops[at + 1 :]
+                ):
+                    kind = "unroll"
+                if kind and not (kind in taken and kind in PARALLEL_KINDS):
+                    stage.loops = (*stage.loops[:at], Loop(axis, kind), *stage.loops[at + 1 :])
 
     def inline_at(self, reference: Stage, position: int) -> None:
         """Computes each stage inside the first `position` loops of `reference`, as far as it can.

@@ -10,6 +10,7 @@ The CUDA compiler would else widen them once and keep the float32, in twice the 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -33,7 +34,8 @@ class KeepPacked(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for func in walk(op, FuncOp):
             packed = [alloc.result for alloc in walk(func, AllocOp) if _is_packed(alloc)]
-            if packed and walk(func, Collective):
+            waits = walk(func, Collective)
+            if packed and waits:
                 _pin(func.body, packed)
 
 
@@ -42,7 +44,7 @@ def _is_packed(alloc: AllocOp) -> bool:
     return is_narrow and any(isinstance(user, Transfer) for user in users(alloc.result))
 
 
-def _pin(block: Block, packed: list[SSAValue]) -> None:
+def _pin(block: Block, packed: Sequence[SSAValue]) -> None:
     widened: set[SSAValue] = set()
     waited: set[SSAValue] = set()
     for op in ops_in(block):

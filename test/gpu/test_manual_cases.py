@@ -153,6 +153,16 @@ def test_a_producer_lacks_an_axis_that_is_merged_into_a_shared_loop():
     check(lambda v, a: v[:, None] + a, randn(32), randn(32, 2), schedule=plan)
 
 
+def test_a_vector_axis_is_only_unrolled_where_it_is_not_innermost():
+    def plan(s):
+        s.inputs[0].cache_after("shared")
+        y = s.outputs[0].split(0, 4)
+        s.transform_like(y)
+        s.parallelize_like(y.parallelize(1, "vectorize"))
+
+    check(lambda x: x[:, 0] + x[:, 2], randn(8, 3), schedule=plan)
+
+
 def test_idle_threads_leave_the_accumulator_alone(device):
     def rows(x):
         return fuser.tag(fuser.tag(x + 1, "t").sum(1), "sum") + 1
