@@ -7,7 +7,6 @@ cache only saves time: whatever goes wrong with the folder counts as a miss.
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import os
 import shutil
@@ -39,7 +38,6 @@ def limit() -> int:
     return int(text) << 20
 
 
-@functools.cache
 def _source_digest() -> str:
     digest = hashlib.sha256()
     for parent, folders, files in os.walk(Path(__file__).parents[1], followlinks=True):
@@ -50,9 +48,13 @@ def _source_digest() -> str:
     return digest.hexdigest()
 
 
+_SOURCE = _source_digest()
+"""Taken now, since the files may be replaced while this process goes on with the old code."""
+
+
 def key_of(*parts: object) -> str:
     """A name for what this version of fuser makes of `parts`, whose reprs must say all."""
-    return hashlib.sha256(ascii((_source_digest(), *parts)).encode()).hexdigest()
+    return hashlib.sha256(ascii((_SOURCE, *parts)).encode()).hexdigest()
 
 
 def _checksum(key: str, content: bytes) -> bytes:

@@ -105,10 +105,10 @@ class History:
         growth = _growth([*learned, _Facts(elements // max(math.prod(sizes), 1))])
         return [self._spell(facts, growth) for facts in learned]
 
-    def has_changed(self, position: int, value: int) -> bool:
-        """Whether an integer is a symbol, or would be one if it were not so large."""
-        facts = self._facts[position]
-        return bool(facts.divisor) if abs(value) <= UNBOUNDED else facts.value != value
+    def is_too_large(self, position: int, value: int) -> bool:
+        """Whether an integer has changed, and only its size kept it from becoming a symbol."""
+        changed = self._dynamic is not False and self._facts[position].value != value
+        return changed and abs(value) > UNBOUNDED
 
     def _learn(self, name: Hashable, value: int, at_once: bool = False) -> _Facts:
         old, n = self._facts.get(name), abs(value)

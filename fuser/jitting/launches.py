@@ -33,6 +33,8 @@ def launch_of(
     owners = [(i, library) for i in written if (library := library_of(call.leaves[i]))]
 
     def launch(values: Sequence[Any]) -> Any:
+        if variant.borrowed and not variant.is_current():
+            return UNKNOWN
         operands = [values[i] for i in positions]
         made = run(*operands, *constants)
         for i, library in owners:

@@ -8,13 +8,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from fuser.dialects.dtypes import I64
 from fuser.dialects.errors import TraceError
 from fuser.dialects.index import Expr, evaluate, substitute
 from fuser.dialects.op import Op, walk
 from fuser.dialects.tensor.compute import SizeOp
 from fuser.dialects.types import Array, ArrayType
-from fuser.jitting.arguments import Arguments, aliases
+from fuser.jitting.arguments import Arguments, aliases, key_of
 from fuser.jitting.facts import History
 from fuser.jitting.sharpening import sharpened, sharper_sizes
 from fuser.pipelines.libraries import facts_of
@@ -32,7 +34,12 @@ class Variant:
     traced: Traced
     specs: Mapping[int, Spec]
     integers: Mapping[int, Expr]
+    borrowed: tuple[tuple[Any, object], ...]
     aliases: tuple[tuple[int, int], ...] = ()
+
+    def is_current(self) -> bool:
+        """Whether each closed-over array that was `borrowed`, not copied, still has its key."""
+        return all(key_of(array) == key for array, key in self.borrowed)
 
     @property
     def written(self) -> list[int]:
@@ -68,6 +75,7 @@ class Variant:
             and (symbols or [array.align for array in types] == [view.align for view in views])
             and all(evaluate(condition, values) for condition in self.traced.conditions)
             and all(repr(call.leaves[i]) == repr(self.specs[i].number) for i in self.pinned)
+            and self.is_current()
             and aliases(call.leaves, list(call.views), self.written) == self.aliases
         )
         return values if holds else None
@@ -104,12 +112,18 @@ def _trace(
     fn: Callable[..., Any], call: Arguments, specs: Mapping[int, Spec], integers: Mapping[int, Expr]
 ) -> Variant:
     args, kwargs = call.replaced({**specs, **integers})
-    return Variant(trace(fn, args, kwargs, facts_of), dict(sorted(specs.items())), integers)
+    traced = trace(fn, args, kwargs, facts_of)
+    borrowed = tuple((x, key_of(x)) for x in traced.constants if not isinstance(x, np.ndarray))
+    return Variant(traced, dict(sorted(specs.items())), integers, borrowed)
 
 
 def _plain_integers(variant: Variant, history: History, call: Arguments) -> list[int]:
     """The integers that have changed and are only computed with, such as a seed or a step count."""
-    changed = [i for i, n in call.integers.items() if history.has_changed(i, n)]
+    changed = [
+        i
+        for i, n in call.integers.items()
+        if variant.integers[i].vars or history.is_too_large(i, n)
+    ]
     if not changed:
         return []
     exprs = list(variant.traced.conditions)

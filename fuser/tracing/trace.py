@@ -14,11 +14,11 @@ from xdsl.ir import SSAValue
 from fuser.dialects.index import Expr
 from fuser.dialects.types import Array
 from fuser.tracing.promotion import as_tracer, is_array
-from fuser.tracing.session import Describe, Session
+from fuser.tracing.session import Describe, Session, refusal
 from fuser.tracing.size import Size, size_of
 from fuser.tracing.storage import Storage
 from fuser.tracing.tracer import Tracer
-from fuser.tracing.tree import map_leaves
+from fuser.tracing.tree import leaves, map_leaves
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,13 @@ def trace(
         names = _parameter_names(fn)
         args = [enter_all(arg, names.get(i)) for i, arg in enumerate(args)]
         kwargs = {name: enter_all(arg, name) for name, arg in (kwargs or {}).items()}
+        given = leaves((args, kwargs))
         returned = fn(*args, **kwargs)
+        if list(map(id, leaves((args, kwargs)))) != list(map(id, given)):
+            raise refusal(
+                "the function changes a list or a dict that it was given; update the arrays in "
+                "it, as in `state[key][...] = value`, or return the new values"
+            )
 
         slots = {id(x): _Slot(True, i) for i, x in enumerate(inputs)}
         results: list[SSAValue] = []

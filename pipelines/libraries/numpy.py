@@ -10,6 +10,7 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from fuser.backend_cuda.driver import LEGACY_STREAM, Allocation, Device, call
+from fuser.dialects.errors import ArgumentError
 from fuser.pipelines.libraries.base import Library, Run, strided_view
 from fuser.pipelines.view import View
 
@@ -18,15 +19,12 @@ class NumPy(Library):
     name = "numpy"
 
     def key(self, array: Any) -> object:
-        return (
-            array.dtype,
-            array.shape,
-            array.strides,
-            array.ctypes.data & 15,
-            array.flags.writeable,
-        )
+        place = array.ctypes.data & 15, array.flags.writeable
+        return type(array), array.dtype, array.shape, array.strides, place
 
     def view(self, array: Any) -> View:
+        if array.__array_priority__ > 0:  # As a masked array and a matrix have.
+            raise ArgumentError(f"a {type(array).__name__} has rules of its own: use np.asarray")
         return strided_view(array, array.ctypes.data, None, array.flags.writeable)
 
 

@@ -90,6 +90,27 @@ def test_an_integer_may_be_a_size(device):
     assert fused.compilations == 2
 
 
+def test_an_index_is_checked_however_often_it_has_changed(device):
+    fused, x = fuser.jit(lambda x, i: x[i] * 2, device=device), np.arange(6)
+    assert [fused(x, i) for i in (2, 3, -1, 0, 4)] == [4, 6, 10, 0, 8]
+    with pytest.raises(fuser.TraceError, match="9"):
+        fused(x, 9)
+
+
+def test_a_change_to_a_dict_is_not_lost(device):
+    def in_place(state):
+        state["m"] += 1
+
+    def rebinding(state):
+        state["m"] = state["m"] + 1
+
+    state = {"m": np.zeros(3)}
+    fuser.jit(in_place, device=device)(state)
+    np.testing.assert_array_equal(state["m"], np.ones(3))
+    with pytest.raises(fuser.TraceError, match="changes a list or a dict"):
+        fuser.jit(rebinding, device=device)(state)
+
+
 def test_nests_keywords_and_constants(device):
     def step(state, *, mode, gain=2.0):
         a, b = state["pair"]
@@ -154,6 +175,16 @@ def test_torch_tensors_on_the_host_come_back_as_tensors(device):
     assert total._version > 0
 
 
+def test_a_closed_over_tensor_may_change(device):
+    torch = pytest.importorskip("torch")
+    weight, x = torch.ones(4), torch.ones(4)
+    fused = fuser.jit(lambda x: x * weight, device=device)
+    for data in (torch.ones(4), torch.arange(4.0), torch.arange(8.0).half()[::2]):
+        weight.data = data
+        assert torch.equal(fused(x), x * weight)
+    assert fused.compilations == 2
+
+
 def test_a_warm_function_tells_similar_tensors_apart(device):
     torch = pytest.importorskip("torch")
     fused, base = fuser.jit(lambda x: x + x, device=device), torch.arange(80.0)
@@ -199,6 +230,7 @@ def _frozen():
     [
         (np.ones(3, complex), "complex128 are not supported"),
         (np.ones(3, ">f4"), "not supported"),
+        (np.ma.masked_less([1, 2], 2), "a MaskedArray has rules of its own"),
         ({1, 2}, "a set cannot be an argument"),
         (_frozen(), "`x` is updated in place, but it is immutable"),
         (np.lib.stride_tricks.as_strided(np.ones(3), (3,), (0,)), "its elements overlap"),

@@ -52,7 +52,7 @@ def test_the_key_covers_all_that_shapes_the_code(folder, monkeypatch):
     build(pipeline=fuser.Pipeline.default().without("vectorize"))
     monkeypatch.setattr(nvrtc, "version", lambda: "0.0")
     build()
-    monkeypatch.setattr(disk, "_source_digest", lambda: "edited")
+    monkeypatch.setattr(disk, "_SOURCE", "edited")
     build()
     assert len(list(folder.iterdir())) == 7
 
