@@ -55,6 +55,15 @@ def test_tiles_in_and_out(dtype):
     assert "bulk_group" in lowered.cuda
 
 
+def test_a_tile_reaches_past_an_axis_of_size_one():
+    def plan(s):
+        tile(s.inputs[0].cache_after("shared", via="tma"))
+        tile(s.outputs[0]).parallelize(2, "TIDy").parallelize(3, "TIDx")
+        s.inline_at(s.outputs[0], 2)
+
+    check(lambda x: x + 1, randn(1, 40), schedule=plan)
+
+
 def test_padding_is_filled_by_tma():
     def plan(s):
         (padded,) = s.cache_reads(s.outputs, s.outputs[0].reads, "shared")
@@ -73,3 +82,45 @@ def test_rows_that_tma_cannot_address_are_refused():
 
     with pytest.raises(fuser.ScheduleError, match="132 bytes"):
         check(lambda x: x + 1, randn(4, 33), schedule=plan)
+
+
+def draw(seed):
+    """A function, its arguments, and a plan that tiles it and moves its arrays by TMA."""
+    random = np.random.default_rng(seed)
+
+    def one_of(*choices):
+        return choices[random.integers(len(choices))]
+
+    shape, dtype = (
+        (int(random.integers(1, 40)), 8 * int(random.integers(1, 30))),
+        one_of("f4", "f2"),
+    )
+    rows, columns = one_of(1, 2, 4), one_of(32, 64, 96)
+    stages, specialized, depth = one_of(1, 2, 3), one_of(False, True), one_of(1, 2, 2)
+    outer, stored = one_of("serial", "BIDx", "unswitch"), one_of(False, True)
+    fn = one_of(lambda x, v: x * v, lambda x, v: x.copy(), lambda x, v: x.max(1))
+
+    def plan(s):
+        last = (s.reductions or s.outputs)[0]
+        rings = [x.cache_after("shared", via="tma") for x in s.inputs if s.consumers(x)]
+        out = last if stored and not s.reductions else None
+        if out:
+            last = out.cache_before("shared", via="tma")
+        last.split(1, columns).split(0, rows).reorder([0, 2, 1, 3])
+        s.transform_like(last)
+        last.parallelize(0, outer)
+        s.parallelize_like(last)
+        last.parallelize(2, "TIDy").parallelize(3, "TIDx")
+        if s.reductions:
+            s.parallelize_like(last, s.outputs)
+        if stages > 1 and (depth, outer) != (1, "BIDx"):
+            rings[0].circular_buffer(stages, warp_specialized=specialized)
+        s.inline_at(last, depth)
+
+    return fn, [randn(*shape, dtype=dtype), randn(shape[1], dtype=dtype)], plan
+
+
+def test_random_tilings(examples):
+    for seed in examples(6):
+        fn, args, plan = draw(seed)
+        check(fn, *args, schedule=plan)

@@ -110,9 +110,12 @@ class Copy:
     def _axes(self) -> list[_Axis]:
         """The view's axes from the slowest in memory on."""
         store = self.store
-        given = map(_Axis, store.shape, store.strides, store.coordinates)
+        given = list(map(_Axis, store.shape, store.strides, store.coordinates))
         real = [a for a in given if a.stride is not ZERO and a.extent is not ONE]
-        rest = self.far.index - total(axis.coordinate * axis.stride for axis in real)
+        rest = self.far.index - total(axis.coordinate * axis.stride for axis in given)
+        for axis in given:  # A tile may reach past an axis of extent 1, whose stride is then free.
+            if axis.extent is ONE and not axis.coordinate.vars.isdisjoint(self.covered):
+                real.append(_Axis(ONE, expr(CHUNK), axis.coordinate))
         self.offset = total(term * c for term, c in rest.terms if _is_size(term))
         if (rest := rest - self.offset) is not ZERO:  # Such as the start of a gathered row.
             if rest.lo < 0 or not rest.vars.isdisjoint(self.covered):
