@@ -95,7 +95,7 @@ def draw(seed):
         (int(random.integers(1, 40)), 8 * int(random.integers(1, 30))),
         one_of("f4", "f2"),
     )
-    rows, columns = one_of(1, 2, 4), one_of(32, 64, 96)
+    rows, columns = one_of(1, 2, 4), one_of(32, 64, 128)
     stages, specialized, depth = one_of(1, 2, 3), one_of(False, True), one_of(1, 2, 2)
     outer, stored = one_of("serial", "BIDx", "unswitch"), one_of(False, True)
     fn = one_of(lambda x, v: x * v, lambda x, v: x.copy(), lambda x, v: x.max(1))
