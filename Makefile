@@ -28,8 +28,8 @@ pytest: $(VENV)/.installed-for-tests
 docs: $(VENV)/.installed
 	$(BIN)/python -m fuser.tools.reference docs/reference
 
-install-test: $(VENV)/.installed
-	bash test/install.sh $(BIN)/python
+install-test:
+	bash test/install.sh $(PYTHON)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

@@ -5,6 +5,7 @@ import pytest
 from support import handwritten as good
 from support.handwritten import blank, copy, integers, warp
 
+import fuser
 from fuser.backend_sim import Simulator
 from fuser.dialects.dtypes import F32
 from fuser.dialects.errors import SanitizerError
@@ -321,3 +322,25 @@ def test_an_output_left_unwritten_is_caught():
     warp(copy("x[tid.x]", "y[tid.x + 32]"), y=y).launch(Simulator())
     Simulator.check_written(y)
     np.testing.assert_array_equal(y[:32], y[32:])
+
+
+def through_shared_memory(s):
+    tile = s.inputs[0].cache_after("shared")
+    for stage in (tile, s.outputs[0]):
+        stage.split(0, 32).parallelize(1, "TIDx")
+
+
+@pytest.mark.parametrize(
+    ("left_out", "fn", "plan", "shape", "message"),
+    [
+        ("insert-syncs", lambda x: x[::-1] + 1, through_shared_memory, (45,), "race"),
+        ("insert-predicates", lambda x: x + 1, through_shared_memory, (45,), "out of bounds"),
+        ("insert-syncs", lambda x: x.T + 1, None, (64, 64), "race"),
+    ],
+)
+def test_a_pipeline_that_lacks_a_pass_is_caught(left_out, fn, plan, shape, message):
+    x = integers(*shape)
+    np.testing.assert_array_equal(fuser.jit(fn, schedule=plan, device="sim")(x), fn(x))
+    pipeline = fuser.Pipeline.default().without(left_out)
+    with pytest.raises(SanitizerError, match=message):
+        fuser.jit(fn, schedule=plan, device="sim", pipeline=pipeline)(x)
