@@ -31,7 +31,7 @@ from xdsl.passes import ModulePass
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import Expr, all_of, ceildiv, less, loop_var
 from fuser.dialects.kernel.control import ForOp, FuncOp, LetOp
-from fuser.dialects.kernel.memory import AllocOp, AsyncCopyOp, AtomicOp, MemoryOp
+from fuser.dialects.kernel.memory import AllocOp, AsyncCopyOp, MemoryOp
 from fuser.dialects.kernel.sync import Collective, CommitOp, WaitOp
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import BindOp
@@ -121,7 +121,7 @@ def _rings(alloc: AllocOp) -> list[tuple[ForOp, _Ring]]:
     return [(loop, _Ring(ring.result, stages)) for loop in loops]
 
 
-def _fill(loop: ForOp, ring: _Ring) -> set[Op]:
+def _fill(loop: ForOp, ring: _Ring, rings: Sequence[_Ring]) -> set[Op]:
     """The ops of the loop that fill a ring, with all that they need and all that is around them."""
     inside, written = set(walk(loop.body, Op)), written_in(loop)
     binds = [op for op in inside if isinstance(op, BindOp | LetOp)]
@@ -132,7 +132,7 @@ def _fill(loop: ForOp, ring: _Ring) -> set[Op]:
         op = pending.pop()
         if not isinstance(op, Op) or op not in inside or op in found:
             continue
-        if isinstance(op, Collective | AtomicOp):
+        if _involves_others(op):
             _refuse(ring.buffer, "threads work together to compute it; buffer what they read")
         found.add(op)
         exprs = [*op.exprs(), *([op.extent] if isinstance(op, ForOp) else [])]
@@ -144,14 +144,20 @@ def _fill(loop: ForOp, ring: _Ring) -> set[Op]:
                 pending += _writers(buffer)
     for buffer in scratch:
         private = all(op in found and not isinstance(op, AsyncCopyOp) for op in users(buffer))
-        if buffer is ring.buffer or not private:
-            reason = f"it is made from {label(buffer)}, which its loop writes; buffer that"
+        if not private or any(buffer is other.buffer for other in rings):
+            reason = f"it is made from {label(buffer)}, which its loop writes; buffer only that"
             _refuse(ring.buffer, reason)
     return found
 
 
+def _involves_others(op: Op) -> bool:
+    """Whether an op of a fill is part of an exchange, whose barriers would stay behind."""
+    posts = isinstance(op, MemoryOp) and any(memory_of(buffer) == "global" for buffer in op.writes)
+    return posts or isinstance(op, Collective) or "peer" in op.properties
+
+
 def _pipeline(loop: ForOp, rings: Sequence[_Ring], names: Names) -> None:
-    fills = [(ring.stages - 1, _fill(loop, ring)) for ring in rings]
+    fills = [(ring.stages - 1, _fill(loop, ring, rings)) for ring in rings]
     moved: set[Op] = {
         op for _, fill in fills for op in fill if isinstance(op, MemoryOp) and op.writes
     }

@@ -194,6 +194,17 @@ def test_a_circular_buffer_may_be_deeper_than_its_loop_is_long(device, fn, dynam
     assert "kernel.wait copy pending 2" in fused.lower(x).ir("kernel")
 
 
+@pytest.mark.parametrize("kind", ["BIDx", "cluster"])
+def test_a_circular_buffer_does_not_run_ahead_of_an_exchange(kind):
+    def plan(s):
+        s.parallelize_like(s["t"].parallelize(1, kind).circular_buffer(2))
+        s.inline_most()
+
+    fused = fuser.jit(lambda x: fuser.tag(x - x.sum(1, keepdims=True), "t") * 2, schedule=plan)
+    with pytest.raises(fuser.ScheduleError, match="`t` cannot be a circular buffer: threads work"):
+        fused.lower(randn(8, 4))
+
+
 def max_and_sum(x):
     return x.max(0), x.sum(0)
 

@@ -3,6 +3,8 @@
 Values are small integers, so every order of summation gives the same bits as NumPy.
 """
 
+import contextlib
+
 import ml_dtypes
 import numpy as np
 
@@ -27,9 +29,11 @@ class Case:
         self.shape = [random.choice(EXTENTS) for _ in range(random.choice((1, 2, 2, 2, 3)))]
         while np.prod(self.shape) > MAX_ELEMENTS:
             self.shape[np.argmax(self.shape)] //= 2
-        self.tiled = self.chance(0.5)
-        self.arguments, self.body, self.schedule = {}, [], None
+        self.style = random.choice(("tiled", "tiled", "alike", "alike", "apart"))
+        self.makers, self.body, self.schedule = {}, [], None
         self._draw_program()
+        self.arguments = self._arguments(self.shape)
+        self.longer = [n + random.choice((0, 1, 4, 16)) * (n > 1) for n in self.shape]
 
     def chance(self, p):
         return self.random.randrange(100) >= 100 * (1 - p)
@@ -37,35 +41,48 @@ class Case:
     def __str__(self):
         shapes = {name: a.shape for name, a in self.arguments.items()}
         plan = "\n    ".join(["def plan(s):", *(self.schedule or ())])
-        return f"# {self.dtype} {shapes}, dynamic={self.dynamic}\n{self.source}\n{plan}"
+        return (
+            f"# {self.dtype} {shapes}, dynamic={self.dynamic} {self.longer}\n{self.source}\n{plan}"
+        )
 
     @property
     def source(self):
-        return "\n    ".join([f"def program({', '.join(self.arguments)}):", *self.body])
+        return "\n    ".join([f"def program({', '.join(self.makers)}):", *self.body])
 
     def check(self, device):
         scope = dict(NAMES)
         exec(self.source, scope)
         program = scope["program"]
-        theirs = [a.copy() for a in self.arguments.values()]
-        expected = program(*theirs)
         fused = fuser.jit(program, schedule=self.plan, dynamic=self.dynamic, device=device)
-        results = fused(*self.arguments.values())
-        pairs = zip([*results, *self.arguments.values()], [*expected, *theirs], strict=True)
-        for actual, exact in pairs:
-            np.testing.assert_array_equal(np.float64(actual), np.float64(exact), strict=True)
+        self._compare(fused, program, self.shape)
+        if self.dynamic:
+            with contextlib.suppress(fuser.ScheduleError):
+                self._compare(fused, program, self.longer)
         return fused
+
+    def _compare(self, fused, program, shape):
+        ours, theirs = (list(self._arguments(shape).values()) for _ in range(2))
+        for actual, exact in zip([*fused(*ours), *ours], [*program(*theirs), *theirs], strict=True):
+            np.testing.assert_array_equal(np.float64(actual), np.float64(exact), strict=True)
 
     # The program.
 
-    def _argument(self, shape):
-        name, skip = f"x{len(self.arguments)}", self.random.choice((0, 0, 0, 0, 1, 2))
-        data = np.random.default_rng(len(self.arguments)).integers(-3, 4, np.prod(shape) + skip)
-        dtype = NAMES.get(self.dtype, self.dtype)
-        self.arguments[name] = data.astype(dtype)[skip:].reshape(shape)
-        if self.chance(0.1):
-            self.arguments[name] = np.asfortranarray(self.arguments[name])
-        return f"{name}.astype(np.{'int32' if 'int' in self.dtype else 'float32'})"
+    def _arguments(self, shape):
+        return {name: make(shape) for name, make in self.makers.items()}
+
+    def _argument(self, shape_of=list):
+        """A new argument, whose shape follows from that of the program's values."""
+        number, skip = len(self.makers), self.random.choice((0, 0, 0, 0, 1, 2))
+        transposed = self.chance(0.1)
+
+        def make(whole):
+            shape = shape_of(whole)
+            data = np.random.default_rng(number).integers(-3, 4, np.prod(shape) + skip)
+            flat = data.astype(NAMES.get(self.dtype, self.dtype))[skip:]
+            return flat.reshape(shape, order="F" if transposed else "C")
+
+        self.makers[f"x{number}"] = make
+        return f"x{number}.astype(np.{'int32' if 'int' in self.dtype else 'float32'})"
 
     def _value(self, text):
         name = f"t{len(self.body)}"
@@ -74,8 +91,8 @@ class Case:
         return name
 
     def _draw_program(self):
-        random, shape, rank = self.random, self.shape, len(self.shape)
-        values = [self._value(self._argument(shape))]
+        random, rank = self.random, len(self.shape)
+        values = [self._value(self._argument())]
         for _ in range(random.randint(1, 3)):
             values.append(self._value(self._step(values[-1], random.choice(values))))
         axes = tuple(sorted(random.sample(range(rank), random.randint(1, rank))))
@@ -93,8 +110,8 @@ class Case:
         axis = random.randrange(rank)
         kind = random.choice("aabbbccrrrfptgjv")
         if kind == "b":
-            thin = [n if self.chance(0.5) else 1 for n in shape]
-            return f"{last} + {self._argument(thin[random.randrange(rank) :])} * 2"
+            kept, first = [self.chance(0.5) for _ in shape], random.randrange(rank)
+            return f"{last} + {self._argument(lambda s: np.where(kept, s, 1)[first:])} * 2"
         if kind == "c":
             return f"np.maximum({last}, -{other})"
         if kind == "r":
@@ -106,16 +123,16 @@ class Case:
             widths = [(count * (at == axis), 0) for at in range(rank)]
             return f"np.pad({last}[{':, ' * axis}:-{count}], {widths})"
         if kind == "g":
-            index = f"x{len(self.arguments)}"
-            self.arguments[index] = np.arange(shape[axis]) * 5 % shape[axis]
-            return f"{other} + fuser.ops.take({self._argument(shape)}, {index}, {axis})"
+            index = f"x{len(self.makers)}"
+            self.makers[index] = lambda s: np.arange(s[axis]) * 5 % s[axis]
+            return f"{other} + fuser.ops.take({self._argument()}, {index}, {axis})"
         if kind == "j" and shape[axis] > 1:
             at, before = random.randrange(1, shape[axis]), ":, " * axis
             return f"np.concatenate([{last}[{before}{at}:], {other}[{before}:{at}]], {axis})"
         if kind == "v":
-            return f"{last} + {self._argument([int(np.prod(shape))])}.reshape({last}.shape)"
+            return f"{last} + {self._argument(np.prod)}.reshape({last}.shape)"
         if kind == "t":
-            return f"{last} - {self._argument(shape[::-1])}.T"
+            return f"{last} - {self._argument(lambda s: s[::-1])}.T"
         return f"{last} + 1"
 
     # The schedule.
@@ -153,17 +170,21 @@ class Case:
                 self._do(stage, f"cache_before({random.choice(('local', 'shared'))!r})")
             elif stage not in (*s.outputs, *caches) and self.chance(0.4):
                 self._do(stage, f"set_memory({'global' if self.chance(0.1) else 'shared'!r})")
+            elif (
+                stage not in s.outputs
+                and self.chance(0.15)
+                and s.consumers(stage.finisher or stage)
+            ):
+                caches.append(
+                    self._do(stage, f"cache_after({random.choice(('local', 'shared'))!r})")
+                )
         widest = max(len(stage.loops) for stage in self._visible())
         stages = [stage for stage in self._visible() if len(stage.loops) == widest]
         reference = random.choice([stage for stage in stages if stage.reducers] or stages[-1:])
-        (self._tile if self.tiled else self._transform)(reference)
-        self._do(None, f"transform_like({self._name(reference)})")
-        if self.tiled:
-            self._do(reference, "parallelize(-1, 'vectorize').parallelize(-2, 'TIDx')")
-            self._bind(reference, ["BIDx", "TIDy", "cluster", *["serial"] * 6])
+        if self.style == "apart":
+            self._schedule_apart()
         else:
-            self._bind(reference, ["TIDx", "TIDx", "BIDx", "TIDy", "BIDy", "TIDz", "cluster"])
-        self._do(None, f"parallelize_like({self._name(reference)})")
+            self._schedule_like(reference)
         for stage in self._visible():
             self._refine(stage)
         if self.chance(0.5):
@@ -171,9 +192,28 @@ class Case:
         elif self.chance(0.8):
             position = random.randint(0, len(reference.loops))
             self._do(None, f"inline_at({self._name(reference)}, {position})")
-        for stage in caches:
-            if Nesting(s.stages).shared[stage] and self.chance(0.5):
+        for stage, loops in Nesting(s.stages).shared.items():
+            wanted = self.chance(0.5 if stage in caches else 0.1)
+            if wanted and loops and not stage.reducers and stage in self._visible():
                 self._do(stage, f"circular_buffer({random.randint(2, 4)})")
+
+    def _schedule_like(self, reference):
+        (self._tile if self.style == "tiled" else self._transform)(reference)
+        self._do(None, f"transform_like({self._name(reference)})")
+        if self.style == "tiled":
+            self._do(reference, "parallelize(-1, 'vectorize').parallelize(-2, 'TIDx')")
+            self._bind(reference, ["BIDx", "TIDy", "cluster", *["serial"] * 6])
+        else:
+            self._bind(reference, ["TIDx", "TIDx", "BIDx", "TIDy", "BIDy", "TIDz", "cluster"])
+        self._do(None, f"parallelize_like({self._name(reference)})")
+
+    def _schedule_apart(self):
+        """One block, whose stages walk their axes each in its own way and meet in shared memory."""
+        for stage in self._visible():
+            if stage not in self.s.outputs and stage.memory == "local":
+                self._do(stage, "set_memory('shared')")
+            self._transform(stage)
+            self._bind(stage, ["TIDx", "TIDx", "TIDy"], most=32)
 
     def _transform(self, stage, first=0):
         """Transforms the unbound axes from `first` on."""
@@ -207,13 +247,13 @@ class Case:
             if self.chance(0.5):
                 self._do(stage, "split(-4, 1).parallelize(-4, 'unswitch')")
 
-    def _bind(self, stage, kinds):
+    def _bind(self, stage, kinds, most=256):
         random, threads = self.random, 1
         for at in random.sample(range(len(stage.loops)), len(stage.loops)):
             loop, taken = stage.loops[at], [loop.kind for loop in stage.loops]
             size, kind = loop.extent.hi, random.choice([*kinds, "unroll", "unswitch", "serial"])
             if (
-                not self.tiled
+                self.style != "tiled"
                 and at == len(stage.loops) - 1
                 and loop.extent.lo == size <= 16
                 and self.chance(0.5)
@@ -221,7 +261,7 @@ class Case:
                 split = self.s.axes.made_by.get(loop.axis)
                 uneven = split is not None and (split.inputs[0].hi + 1) % size
                 kind = "unroll" if uneven else "vectorize"
-            limit = {"T": 256 // threads, "c": 8, "u": 32}.get(kind[0], np.inf)
+            limit = {"T": min(most, 256 // threads), "c": 8, "u": 32}.get(kind[0], np.inf)
             fits = size <= (min(limit, 64) if kind == "TIDz" else limit) or kind == "unswitch"
             if loop.kind == "serial" != kind and fits and (kind not in taken or kind == "unroll"):
                 self._do(stage, f"parallelize({at}, {kind!r})")
@@ -233,7 +273,7 @@ class Case:
         if len(reduced) > 1 and self.chance(0.4):
             some = self.random.sample(reduced, self.random.randint(1, len(reduced) - 1))
             self._do(stage, f"rfactor({sorted(some)})")
-        elif self.chance(0.05 if self.tiled else 0.25):
+        elif self.chance(0.05 if self.style == "tiled" else 0.25):
             self._transform(stage, first=1)
             if stage.memory == "shared":
                 self._bind(stage, ["TIDx", "TIDy"])
