@@ -39,6 +39,11 @@ from fuser.torch_backend.nodes import mutated, source_line, value
 from fuser.torch_backend.options import Options
 from fuser.torch_backend.rules import Kind, Site, Unsupported, rule_for
 
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    return product([base] * exponent.lo)
+
+
 _SCALARS = {torch.SymBool: BOOL, torch.SymFloat: F64, torch.SymInt: I64}
 _SCALARS |= {bool: BOOL, float: F64, int: I64}
 _FORMULAS: dict[str, Callable[..., Expr]] = {
@@ -46,8 +51,8 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Mul": lambda *factors: product(factors),
     "Max": lambda *sizes: functools.reduce(maximum, sizes),
     "Min": lambda *sizes: functools.reduce(minimum, sizes),
-    "Pow": lambda base, power: product([base] * power.lo),
-    "PowByNatural": lambda base, power: product([base] * power.lo),
+    "Pow": _power,
+    "PowByNatural": _power,
     "CleanDiv": Expr.__floordiv__,
     "FloorDiv": Expr.__floordiv__,
     "Mod": Expr.__mod__,

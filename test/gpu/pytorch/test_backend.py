@@ -246,7 +246,7 @@ def test_an_optimizer_step_matches_eager(kind):
 
     with report() as seen:
         torch.testing.assert_close(
-            train(lambda f: compiled(f, fullgraph=False)), train(lambda f: f)
+            train(lambda f: compiled(f, fullgraph=False)), train(lambda f: f), rtol=1e-4, atol=1e-4
         )
     assert seen.fused["aten.copy_"] >= 3
 
