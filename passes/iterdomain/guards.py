@@ -21,36 +21,53 @@ def in_range(stage: Stage, axis: Var, launch: Launch) -> Expr:
         return less(dimensions(launch).get(kind, ZERO), extent_of(axis)) if bound else TRUE
     value = stage.axis_values()[axis]
     if whole_vectors(stage) is axis:
-        array, lane = stage.values[0].stage.array, stage.loops[-1].axis
-        assert array is not None
-        offset = substitute(array.offset(stage.values[0].index), stage.axis_values())
-        starts = less(substitute(value, {lane: ZERO}), extent_of(axis))
-        return all_of([starts, less(-1, offset), less(offset, array.size)])
+        return less(substitute(value, {stage.loops[-1].axis: ZERO}), extent_of(axis))
     return all_of([less(-1, value), less(value, extent_of(axis))])
 
 
 def whole_vectors(stage: Stage) -> Var | None:
-    """The shifted axis, if any, at whose ends a copy takes whole vectors and not just its elements.
+    """The shifted axis, if any, at whose ends a stage works on whole vectors.
 
-    The rest of such a vector belongs to a neighbouring row, and is never used. So the source must
-    have no gaps and no writer, and only the ends of the whole array need a test for each element.
+    The rest of such a vector belongs to a neighbouring row, and no result depends on it. A copy may
+    take it from an array that has no gaps and no writer, or from such a copy. A reduction of such
+    copies that keeps the axis may add it up.
     """
-    if not stage.loops or stage.loops[-1].kind != "vectorize" or stage.layout or stage.writes:
+    if not stage.values or stage.writes or stage.layout:
+        return None
+    if not stage.loops or stage.loops[-1].kind != "vectorize":
         return None
     lane = stage.loops[-1].axis
     split = stage.schedule.axes.made_by.get(lane)
     if not isinstance(split, SplitOp) or split.shift is ZERO or split.outputs[1] is not lane:
         return None
+    of_copies = all(
+        reads_own_point(read)
+        and split in read.stage.transforms
+        and source_test(read.stage) is not None
+        for read in stage.reads
+    )
+    if of_copies and (stage.is_copy or (stage.reducers and lane in stage.kept_axes)):
+        return split.axis
     read = stage.values[0]
     if not stage.is_copy or read.stage.array is None or read.binds or read.mask is not TRUE:
         return None
     array = read.stage.array
     steps = sorted(zip(array.strides, array.shape, strict=True), key=lambda s: -s[0].hi)
-    strides, shape = zip(
-        *[step for step in steps if step[1] is not ONE] or [(ONE, ONE)], strict=True
-    )
+    long = [step for step in steps if step[1] is not ONE]
+    dense = tuple(stride for stride, _ in long) == row_major([extent for _, extent in long])
     written = any(w.stage is read.stage for other in stage.schedule.stages for w in other.writes)
-    return split.axis if strides == row_major(shape) and not written else None
+    return split.axis if dense and not written else None
+
+
+def source_test(stage: Stage) -> Expr | None:
+    """For a copy of whole vectors, whether an element lies within the array; else it gets 0."""
+    if stage.reducers or whole_vectors(stage) is None:
+        return None
+    read = stage.values[0]
+    if read.stage.array is None:
+        return TRUE
+    offset = substitute(read.stage.array.offset(read.index), stage.axis_values())
+    return all_of([less(-1, offset), less(offset, read.stage.array.size)])
 
 
 def reads_own_point(read: Value) -> bool:
@@ -66,7 +83,7 @@ def fills(stage: Stage, axis: Var) -> bool:
     by_warp = any(kind == "matrix" for _, kind in stage.loops)
     if stage.memory != "shared" or not (stage.is_copy or by_warp) or not stage.values:
         return False
-    if whole_vectors(stage) is not None:  # It skips what lies past the array, so it fills nothing.
+    if whole_vectors(stage) is not None:  # Past the end of a row it holds the next, not zeros.
         return False
     is_loop = axis in dict(stage.loops)
     return not is_loop and axis not in axes.descendants(stage.transforms, stage.layout)

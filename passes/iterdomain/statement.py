@@ -54,6 +54,8 @@ class Statement:
         untested = [axis for axis in stage.guards if axis not in tested]
         tests = {a: self._named(guards.in_range(stage, a, launch)) for a in untested}
         self.has_source = all_of(test for a, test in tests.items() if guards.fills(stage, a))
+        if (within := guards.source_test(stage)) is not None:
+            self.has_source = self._named(within)
         self.in_range = all_of(test for a, test in tests.items() if not guards.fills(stage, a))
         self.results: dict[Value, SSAValue] = {}
 

@@ -13,7 +13,7 @@ class Knobs:
     """Bytes that a thread loads before it uses any."""
     in_registers: int = 64
     """The most bytes of a row that a thread keeps in registers."""
-    in_shared: int = 128
+    in_shared: int = 256
     """Bytes of a longer row that a thread keeps in shared memory."""
     held: int = 32 << 10
     """Bytes of a still longer row that each block of a cluster keeps."""
@@ -27,7 +27,7 @@ class Knobs:
 
 KNOBS = (
     Knobs(),
-    Knobs(threads=128, in_shared=256),
+    Knobs(threads=128, in_shared=128),
     Knobs(in_flight=64, prefetch=3, share=1 << 20),
     Knobs(threads=128, in_flight=64, in_registers=128, held=64 << 10),
     Knobs(threads=512, occupancy=2048, held=16 << 10),

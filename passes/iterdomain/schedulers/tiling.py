@@ -16,6 +16,7 @@ from fuser.passes.iterdomain.schedulers.accesses import (
 )
 from fuser.passes.iterdomain.schedulers.knobs import Knobs
 from fuser.passes.iterdomain.schedulers.rows import Rows
+from fuser.passes.iterdomain.values import postorder
 
 _SHORT = 64 << 10
 """Bytes that one block reads in about the time of a launch."""
@@ -24,6 +25,9 @@ _WIDEST = 512
 """Threads in a block. With more, each would have too few registers."""
 _MAX_UNROLL = 32
 _FLAT_STEPS = 12
+_LIGHT = 6
+"""So many scalar ops surely fit in the registers of `_FULL_SIZE` threads."""
+_FULL_SIZE = 1024
 _SCRATCH = 16 << 10
 """Shared memory that is left for exchanges."""
 
@@ -234,17 +238,25 @@ class _Chooser:
             if t.unroll * self.kept <= 1.25 * self.knobs.in_registers and t.unroll <= _MAX_UNROLL:
                 t.held = "local"
                 return t
-            padded = _ceil(t.unroll, 2 * self.unroll) * 2 * self.unroll
+            few = t.threads * t.rows <= 4 * WARP and t.shift is ZERO
+            unroll = min(self.unroll * (2 if few else 1), t.unroll)
+            padded = _ceil(t.unroll, unroll) * unroll
             if padded * self.kept * t.threads * t.rows <= self.target.shared - _SCRATCH:
-                t.held = "shared"
+                t.held, t.unroll = "shared", unroll
+                return t
         # Each thread has more loads in flight where blocks are few, or each runs for long.
         threads = _ceil(self.count, t.rows) * t.cluster * t.parts * t.rows * t.threads
-        depth = 2 if threads <= self.enough or t.held else 1
+        depth = 2 if threads <= self.enough else 1
         if len(self.rows.levels) == 1 and (t.parts > 1 or not self.rows.inner):
             simple = all(len(stage.values) == len(stage.reducers) for stage in self.rows.wide)
             depth = 4 if simple else 2
-        most = min(max(depth * self.knobs.in_flight // self.loaded, self.unroll), 16)
-        t.unroll = t.unroll if t.unroll <= 3 * most // 2 and not t.held else most
+            nodes = postorder(v for stage in self.rows.wide for v in (*stage.values, *stage.writes))
+            if len(nodes) <= _LIGHT:  # NVRTC would save registers by putting some loads off.
+                t.resident = _FULL_SIZE // (t.threads * t.rows)
+        most = min(
+            max(depth * self.knobs.in_flight // self.loaded, self.unroll), max(self.unroll, 8)
+        )
+        t.unroll = t.unroll if t.unroll <= 3 * most // 2 else most
         return t
 
     def with_columns(self) -> Tiling | None:
