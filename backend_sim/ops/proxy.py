@@ -58,7 +58,7 @@ class Chunks:
                 problem = f"{reader} reads {buffer.element(cell)}, which {writer} wrote"
                 raise SanitizerError(f"missing proxy fence: {problem} with an ordinary op")
         wave[Visits].add(op, [self.place], [agent])
-        return np.take(self._table, self._rows, 0)
+        return np.asarray(self._table.take(self._rows, 0))
 
     def write(self, op: Op, values: NDArray[Any], thread: int, agent: int) -> None:
         """Starts a write, which no one may look at who does not know `agent` to be done with it."""
