@@ -19,26 +19,25 @@ from fuser.tracing.tracer import Tracer
 
 
 @implements(np.full)
-def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tracer:
-    if order != "C":
-        raise ValueError("the order must be 'C'")
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
     target = as_tracer(fill_value).place.dtype if dtype is None else dtype_from(dtype)
-    return Tracer(Storage(fit(fill_value, target, checked_shape(shape))))
+    return Tracer(Storage(fit(fill_value, target, checked_shape(shape)))).copy(order)
 
 
 @implements(np.full_like)
-def _full_like(a: Tracer, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tracer:
-    return full(
-        a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype
-    )
+def _full_like(
+    a: Tracer, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
+) -> Any:
+    shape, dtype = a.shape if shape is None else shape, a.dtype if dtype is None else dtype
+    return full(shape, fill_value, dtype).copy(order)
 
 
-def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C") -> Tracer:
+def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C") -> Any:
     return full(shape, value, F64.numpy if dtype is None else dtype, order)
 
 
-def _filled_like(value: int, a: Tracer, dtype: Any = None, *, shape: Any = None) -> Tracer:
-    return _full_like(a, value, dtype, shape=shape)
+def _filled_like(value: int, a: Tracer, *args: Any, **options: Any) -> Any:
+    return _full_like(a, value, *args, **options)
 
 
 @implements(np.arange)

@@ -78,6 +78,48 @@ def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
     return np.where(edges[0] > edges[-1], falling, _searchsorted(edges, x, side))
 
 
+@implements(np.interp)
+def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    at, xs, ys = (_array(v).astype(np.float64) for v in (x, xp, fp))
+    i = np.clip(_searchsorted(xs, at, "right") - 1, 0, max(len(xs) - 2, 0))
+    inside = ys[i] + (ys[i + 1] - ys[i]) / (xs[i + 1] - xs[i]) * (at - xs[i])
+    inside = np.where(at == xs[-1], ys[-1], inside)
+    inside = np.where(at > xs[-1], ys[-1] if right is None else right, inside)
+    return np.where(at < xs[0], ys[0] if left is None else left, inside)
+
+
+@implements(np.diff)
+def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    x = _array(a)
+    edge = [1 if i == normalize_axis_index(axis, x.ndim) else m for i, m in enumerate(x.shape)]
+    parts = [_array(part) for part in (prepend, x, append) if part is not None]
+    x = np.concatenate([p if p.ndim else np.broadcast_to(p, edge) for p in parts], axis)
+    for _ in range(n):
+        later, earlier = along(x, axis, slice(1, None)), along(x, axis, slice(-1))
+        x = later != earlier if x.dtype == bool else later - earlier
+    return x if n else a
+
+
+@implements(np.convolve)
+def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
+    x, taps = _array(a), _array(v)
+    if x.ndim != 1 or taps.ndim != 1 or mode not in ("full", "same", "valid"):
+        raise ValueError("it takes two vectors, and the mode full, same or valid")
+    x, taps = (taps, x) if taps.size > x.size else (x, taps)
+    n = len(taps)
+    widths = {"full": n - 1, "same": (n // 2, (n - 1) // 2), "valid": 0}[mode]
+    return _sliding_windows(np.pad(x, widths), n) @ taps[::-1]
+
+
+@implements(np.cross)
+def _cross(a: Any, b: Any, *, axis: int = -1) -> Any:
+    x, y = (np.moveaxis(_array(v), axis, -1) for v in (a, b))
+    if x.shape[-1] != 3 or y.shape[-1] != 3:
+        raise ValueError("it takes vectors of 3 elements")
+    turns = (1, 2), (2, 0), (0, 1)
+    return np.stack([x[..., i] * y[..., j] - x[..., j] * y[..., i] for i, j in turns], axis)
+
+
 @implements(np.polyval)
 def _polyval(p: Any, x: Any) -> Any:
     return functools.reduce(lambda y, c: y * x + c, _array(p), np.zeros_like(_array(x)))
@@ -189,6 +231,8 @@ IMPLEMENTATIONS.update(
     {
         np.allclose: lambda *args, **options: np.isclose(*args, **options).all(),
         np.array_equal: lambda a, b: np.shape(a) == np.shape(b) and np.equal(a, b).all(),
+        np.iscomplexobj: lambda x: False,
+        np.isrealobj: lambda x: True,
         np.dstack: lambda tup: np.concatenate([_atleast_3d(x) for x in tup], 2),
         np.unstack: lambda x, *, axis=0: tuple(along(x, axis, i) for i in range(x.shape[axis])),
         np.cumulative_sum: functools.partial(_cumulative, np.add),

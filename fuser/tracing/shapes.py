@@ -55,8 +55,8 @@ def _rely_on_even_cuts(old: Sequence[Expr], new: Sequence[Expr]) -> None:
 
 
 @implements(np.reshape)
-def _reshape(a: Any, shape: Any, order: str = "C") -> Any:
-    x, wanted = as_tracer(a), as_shape(shape)
+def _reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
+    x, wanted = as_tracer(a).copy() if copy else as_tracer(a), as_shape(shape)
     if order == "F":
         return _reshape(x.T, [size_of(extent) for extent in reversed(wanted)]).T
     if order != "C":
@@ -275,14 +275,6 @@ def _tile(A: Any, reps: Any) -> Tracer:
     for axis, count in enumerate(counts, x.ndim - len(counts)):
         x = _stretch(x, axis, size_of(count), inner=False)
     return Tracer(x.value)
-
-
-@implements(np.diff)
-def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
-    for _ in range(n):
-        later, earlier = along(a, axis, slice(1, None)), along(a, axis, slice(-1))
-        a = later != earlier if a.dtype == bool else later - earlier
-    return a
 
 
 def _triangle(op: str, m: Tracer, k: Any = 0) -> Tracer:

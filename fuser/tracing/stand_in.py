@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -24,8 +26,8 @@ _SHAPED_BY_DATA = (
 )  # fmt: skip
 _CONVERT = "keep it an array: convert with x.astype, and use NumPy's functions rather than math's"
 _NOT_NUMPY = (
-    "convert with x.astype or x.copy(), index a closed-over array with fuser.ops.take, and make "
-    "an array to assign to with np.zeros_like or fuser.ops.zeros"
+    "convert with x.astype or x.copy(), index a NumPy array with fuser.ops.take, and make an "
+    "array to assign to with np.zeros_like or fuser.ops.zeros"
 )
 
 
@@ -62,7 +64,7 @@ class StandIn:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
-        if any(isinstance(x, np.ndarray) for x in kwargs.get("out", ())) and _are_known(args):
+        if any(type(x) is np.ndarray for x in kwargs.get("out", ())) and _are_known(args):
             return getattr(ufunc, method)(*_known(args), **kwargs)
         result = call(method, name, (ufunc, *args), kwargs)
         if isinstance(result, StandIn) and not kwargs:
@@ -76,6 +78,11 @@ class StandIn:
         is_numpys = function not in IMPLEMENTATIONS or function is np.copyto
         if is_numpys and _are_known((args, kwargs)):
             return function(*_known(args), **_known(kwargs))
+        if len(args) > 2 and (names := _from_out_on(function, len(args))):
+            args, kwargs = (
+                args[: -len(names)],
+                {**kwargs, **dict(zip(names, args[-len(names) :], strict=True))},
+            )
         if kwargs.get("out") is None:
             return call(function, name, args, {k: v for k, v in kwargs.items() if k != "out"})
         result = self.__array_function__(function, types, args, {**kwargs, "out": None})
@@ -122,6 +129,17 @@ class StandIn:
 
     def __rdivmod__(self: Any, other: Any) -> tuple[Any, Any]:
         return other // self, other % self
+
+
+@functools.cache
+def _from_out_on(function: Callable[..., Any], count: int) -> list[str]:
+    """Of the first `count` parameters, `out` and those after it."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return []
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][:count]
+    return names[names.index("out") :] if "out" in names and len(names) == count else []
 
 
 def _are_known(tree: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
-from fuser.dialects.index import product
+from fuser.dialects.index import product, row_major
 from fuser.tracing.session import refusal, spell
 from fuser.tracing.size import Size, size_of
 from fuser.tracing.stand_in import StandIn, call
@@ -29,6 +29,13 @@ class Tracer(StandIn):
     def __init__(self, source: Place | SSAValue) -> None:
         self.place = source if isinstance(source, Place) else Storage(source)
         self.is_scalar = not isinstance(source, Place) and not self.place.shape
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` takes the branch that it would take under NumPy."""
+        if not self.is_scalar:
+            return np.ndarray
+        return float if self.weak and self.place.dtype.kind == "f" else Tracer
 
     @property
     def value(self) -> SSAValue:
@@ -111,8 +118,12 @@ class Tracer(StandIn):
     def __deepcopy__(self, memo: object) -> Any:
         return self.copy("K")
 
-    def astype(self, dtype: Any, **options: Any) -> Any:
-        return self._method(np.astype, dtype, **options)
+    def astype(self, dtype: Any, order: str = "K", **options: Any) -> Any:
+        result = self._method(np.astype, dtype, **options)
+        is_ready = order == "K" or (
+            order == "C" and result.place.strides == row_major(result.place.shape)
+        )
+        return result if is_ready else result.copy(order)
 
     def copy(self, order: str = "C") -> Any:
         return self._method(np.copy, order)

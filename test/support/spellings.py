@@ -102,6 +102,8 @@ ops.erf(x), ops.erfc(h), ops.sigmoid(i), ops.rsqrt(abs(x)), ops.lgamma(d), ops.e
 x * TABLE, x + [1, 2, 3, 4, 5, 6], x + np.arange(6), x * np.ones((4, 1)), q * np.eye(4)
 x / x.shape[-1], h * x.shape[0] ** -0.5, x / np.sqrt(x.shape[1]), i + x.size, x * len(x)
 np.sinc(x), np.modf(x)[0], np.modf(x)[1], np.ldexp(x, i), np.allclose(x, y), np.array_equal(i, i)
+np.interp(x, [-1, 0, 0.5], [3, 1, 2]), np.interp(i, [0, 4], v[:2], -1, 9), np.searchsorted(abs(v).cumsum(), z)
+x * isinstance(x, np.ndarray), x * isinstance(f, float), x * np.isrealobj(x), x + np.finfo(x.dtype).eps
 np.isin(i, [1, -2, 5]), np.digitize(x, [-1, 0, 0.5]), np.polyval([1, -2, 0.5], d), np.choose(k % 2, [x, y])
 """)
 
@@ -121,6 +123,7 @@ np.nansum(z, 0), np.nanmean(z, 0), np.nanmax(z, 1), np.nanmin(z, 0), np.nanprod(
 np.nanvar(z[:, 2:], 0), np.nanstd(z[:, 2:]), x.var(0, where=b | (x < 0)), np.nanargmax(z, 0)
 np.average(x, 1, abs(v)), np.average(x), np.linalg.norm(x), np.linalg.norm(x, 1, 1, True)
 np.linalg.norm(v, np.inf), np.linalg.norm(i, axis=0), np.linalg.vector_norm(t, ord=3)
+np.mean(x, 1, None, None, True), np.cumsum(x, 1, None, y), v.clip(0, 1, v), np.diff(i, prepend=0, append=i)
 np.logaddexp.reduce(x, 1), np.fmax.reduce(z, 0), np.fmin.reduce(z, 1), np.logical_xor.reduce(b)
 """)
 
@@ -142,7 +145,7 @@ np.roll(x, 1), np.roll(x, -2, 1), np.roll(t, (9, 1), (1, 2)), np.diff(x), np.dif
 np.repeat(x, 2, 1), x.repeat(3), np.repeat(u, [1, 0, 2, 1]), np.tile(v, (2, 2)), np.tile(x, 2)
 np.triu(x), np.tril(t, 1), np.triu(v, -1), np.tril(b), x.diagonal(1), np.trace(q), np.diag(v), np.diag(x, -1)
 np.lib.stride_tricks.sliding_window_view(x, 3, 1), np.meshgrid(u, v)[0], np.meshgrid(u, v, indexing="ij")[1]
-np.zeros_like(x), np.ones_like(x, int), np.full_like(i, 2.5), np.full_like(x, f), np.copy(xt)
+np.zeros_like(x), np.ones_like(x, int, "C"), np.full_like(i, 2.5), np.full_like(x, f), np.copy(xt)
 ops.arange(x.shape[1]) + x, ops.arange(9, 1, -3), ops.full(x.shape, s), ops.zeros((2, 0))
 np.arange(x.shape[1]) < u[:, None], np.zeros(3, like=x), np.arange(1, 9, 2, like=x), np.ones(x.shape) + x
 """)
@@ -160,6 +163,7 @@ x @ w, x @ v, u @ x, v @ v, t @ w, x.T @ y, h @ h.T, i @ i.T, b @ b.T, h @ w, e 
 np.dot(x, w), x.dot(v), np.dot(t, w), np.dot(x, 2), np.inner(x, y), np.outer(u, v), np.vdot(x, y)
 np.tensordot(t, x), np.tensordot(x, t, (0, 1)), np.vecdot(x, v), np.vecdot(x, y, axis=0), np.kron(u, v)
 np.einsum("ij,jk", x, w), np.einsum("bij,ij->bi", t, x), np.einsum("...j,j->...", t, v)
+np.convolve(v, u), np.convolve(u, v, "same"), np.convolve(v, [1, 2, 4], "valid"), np.cross(x[:, :3], v[:3])
 np.einsum("ii", q), np.einsum("ii->i", q), np.einsum("ij->j", h), np.einsum("i,ij,jk->k", u, x, w)
 """)
 
@@ -177,6 +181,7 @@ first = x[0, 0]; x[0] = 5; first
 x.T[1:3] = u; x.reshape(-1)[::5] = 7; None
 flat = xt.reshape(-1); flat[:] = 0; flat
 flat = xt.T.reshape(-1); flat[3:9] = 0; flat
+made = xt.astype(float, order="C"); made.ravel()[1] = 0; x.reshape(-1, copy=True)[0] = 1; made
 copy = x.copy(); copy[0] = 1; copy
 total = x.sum(); kept = total; total += 1; kept, total
 made = x * 2; view = made[:, 1]; made += 1; view

@@ -58,7 +58,7 @@ def update_uncertain_reshape(x):
         (lambda x: np.linalg.inv(x), "np.linalg.inv cannot be traced"),
         (lambda x: np.frexp(x), "np.frexp: it cannot be traced"),
         (lambda x: np.subtract.reduce(x), "only these ufuncs"),
-        (lambda x: np.diff(x, prepend=0), "np.diff: its traced form got .* 'prepend'"),
+        (lambda x: np.cross(x, x, axisa=0), "np.cross: its traced form got .* 'axisa'"),
         (lambda x: x.tolist(), "tolist cannot be traced"),
         (lambda x: x + x.T, r"\(4, 6\) and \(6, 4\) do not broadcast"),
         (lambda x: x @ x, "do not align"),
