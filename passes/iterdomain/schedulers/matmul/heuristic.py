@@ -2,70 +2,84 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from fuser.dialects.errors import ScheduleError
-from fuser.dialects.kernel.hopper import MMA_K, MMA_M
+from fuser.dialects.kernel.hopper import LINE, MMA_K, MMA_M
 from fuser.passes.iterdomain.schedulers.matmul.options import MatmulSchedule
 from fuser.passes.iterdomain.schedulers.matmul.plan import (
     ENOUGH_STAGES,
     Footprint,
     Moves,
+    Operand,
     Plan,
+    Tile,
     teams,
 )
 from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, depth, extent, size
 
-ROWS = (128, 64, 256)
-COLUMNS = (256, 192, 128, 96, 64, 32, 16)
+ROWS = (128, 64, 192, 256)
+COLUMNS = (256, 224, 192, 160, 144, 128, 112, 96, 80, 64, 48, 32, 16)
+DEPTHS = (64, 128)
+FEW_ROWS = 128
+"""Below this, rows may do better as the columns of wgmma, which come in finer steps."""
 
-# Times are in cycles of a multiprocessor.
+# Cycles of a multiprocessor, fitted to what benchmarks/matmul_sweep.py measures on an H100.
 DEVICE_BYTES = 1700
-"""What device memory delivers in a cycle."""
-BLOCK_BYTES = 44
-"""What L2 delivers to one block in a cycle."""
-STEP = 130
+"""Bytes that device memory moves in a cycle."""
+LINE_CYCLES = 1.8
+"""For TMA to load a piece of a row that lies in one line of L2."""
+ZERO_CYCLES = 4.8
+"""For TMA to fill a row that lies past the array's end."""
+THREAD_CYCLES = 0.17
+"""For threads to load an element that TMA cannot."""
+LOAD_POWER = 0.17
+READ_POWER = 0.07
+"""The shares of loads, and of wgmma's reads, that count even if hidden: they lower the clock."""
+IDLE = 0.12
+"""The share of an idle multiprocessor's time that the others gain by a higher clock."""
+LATENCY = 1900
+STEP = 17
 """The gap between one warpgroup's batches of wgmma, which a second warpgroup fills."""
-TILE = 1000
-LAUNCH = 4000
-TURN = 3000
-"""What a block of a serial reduction takes to hear that it is next, and to tell the next."""
+CLUSTER_STEP = 70
+CLUSTER_START = 2000
+START = 3300
+STRIP = 250
+STORE_CYCLES = 0.13
+DIRECT_CYCLES = 0.41
+"""For each element of a tile that is stored by TMA, or from registers."""
+LAUNCH = 700
+TURN = 2500
+"""For a block of a serial reduction to hear that it is next, and to tell the next."""
 
 
 class Choice(NamedTuple):
-    tile: tuple[int, int, int]
+    tile: Tile
     cluster: tuple[int, int]
     split_k: int
     finish: str
 
 
 def choose(problem: Problem, options: MatmulSchedule) -> Plan:
+    """The plan that the model finds fastest. It may first transpose the problem."""
     model = _Model(problem, options)
-    choice = min(model.choices(), key=model.cycles)
-    footprint, parts = model.footprint, choice.split_k
-    moved: Moves = {}
-    if options.store != "direct" and (parts == 1 or choice.finish == "serial"):
-        moved |= footprint.stores
-    if parts == 1 and options.stages != 1:  # Which block ends a split tile is known too late.
-        moved |= footprint.loads
-    stages, strip, slots = footprint.share_out(choice.tile, options.stages, moved)
-    count, most = model.tiles(choice), model.clusters(choice)
-    if any(extent(run).vars for run in (problem.batch, problem.rows, problem.columns)):
-        clusters = most
-    else:  # As few as need no more turns, so that all have the same work.
-        clusters = _ceil(count, _ceil(count, most))
-    return Plan(
-        choice.tile,
-        stages,
-        parts,
-        choice.finish,
-        choice.cluster,
-        clusters * (parts == 1),
-        strip,
-        slots,
-    )
+    if options.tile is None and options.cluster is None and size(problem.rows) < FEW_ROWS:
+        problem.transpose()
+        other = _Model(problem, options)
+        if other.cycles(other.best) < model.cycles(model.best):
+            model = other
+        else:
+            problem.transpose()
+    tile, cluster, parts, finish = choice = model.best
+    stages, strip, slots = model.footprint.share_out(tile, options.stages, model.moves(choice))
+    count, clusters = model.tiles(choice), model.clusters(choice)
+    if not any(extent(run).vars for run in (problem.batch, problem.rows, problem.columns)):
+        clusters = _ceil(count, _ceil(count, clusters))  # As few as need no more turns.
+    return Plan(tile, stages, parts, finish, cluster, clusters * (parts == 1), strip, slots)
 
 
 def _ceil(a: int, b: int) -> int:
@@ -78,25 +92,32 @@ class _Model:
         self.multiprocessors = problem.schedule.target.multiprocessors
         self.batch, self.sides = size(problem.batch), (size(problem.rows), size(problem.columns))
         self.depths = [size(depth(stage)) for stage in problem.products]
+        self.depth = sum(self.depths) // len(self.depths)
+        self.shares: dict[tuple[Tile, bool], tuple[int, int]] = {}
 
-    def choices(self) -> Iterator[Choice]:
+    @functools.cached_property
+    def best(self) -> Choice:
+        return min(self._choices(), key=self.cycles)
+
+    def _choices(self) -> Iterator[Choice]:
         options = self.options
+        finish = options.finish or ("serial" if options.split_k else "launch")
         for tile, cluster in itertools.product(self._tiles(), self._clusters()):
-            whole = Choice(tile, cluster, 1, "serial")
-            most = min(
-                self.clusters(whole) // self.tiles(whole), _ceil(self.depths[0], 4 * tile[2])
-            )
-            splits = {1, most, most // 2} - {0} if len(self.depths) == 1 else {1}
-            finish = options.finish or ("serial" if options.split_k else "launch")
-            for parts in [options.split_k] if options.split_k else sorted(splits):
+            whole = Choice(tile, cluster, 1, finish)
+            idle = self.clusters(whole) // self.tiles(whole) if len(self.depths) == 1 else 1
+            most = min(idle, self.depth // (4 * tile[2]))
+            for parts in (
+                [options.split_k] if options.split_k else sorted({1, most // 2, most} - {0})
+            ):
                 yield Choice(tile, cluster, parts, finish)
 
-    def _tiles(self) -> list[tuple[int, int, int]]:
+    def _tiles(self) -> list[Tile]:
         options, flaw = self.options, self.footprint.flaw
-        if options.tile:
-            tiles = [options.tile]
-        else:
-            tiles = [(m, n, k) for m in ROWS for n in COLUMNS for k in (64, 128)]
+        rows, columns = (
+            [side for side in choices if side < length + min(choices)]
+            for choices, length in zip((ROWS, COLUMNS), self.sides, strict=True)
+        )
+        tiles = [options.tile] if options.tile else list(itertools.product(rows, columns, DEPTHS))
         for stages in [options.stages] if options.stages else range(ENOUGH_STAGES, 0, -1):
             if fitting := [tile for tile in tiles if not flaw(tile, stages)]:
                 return fitting
@@ -106,8 +127,15 @@ class _Model:
     def _clusters(self) -> list[tuple[int, int]]:
         if self.options.cluster:
             return [self.options.cluster]
-        boxed = all(boxed for _, boxed in self.footprint.operands)
+        boxed = all(operand.boxed for operand in self.footprint.operands)
         return [(1, 1), (2, 1), (1, 2)] if boxed and self.multiprocessors > 1 else [(1, 1)]
+
+    def moves(self, choice: Choice) -> Moves:
+        """What TMA is to do for the epilogue. Which block ends a split tile is known too late."""
+        whole, options = choice.split_k == 1, self.options
+        stores = options.store != "direct" and (whole or choice.finish == "serial")
+        loads = whole and options.stages != 1
+        return (self.footprint.stores if stores else {}) | (self.footprint.loads if loads else {})
 
     def tiles(self, choice: Choice) -> int:
         """How many tiles of a whole cluster there are."""
@@ -120,28 +148,46 @@ class _Model:
 
     def cycles(self, choice: Choice) -> float:
         (m, n, k), parts, footprint = choice.tile, choice.split_k, self.footprint
-        turns = _ceil(self.tiles(choice) * parts, self.clusters(choice))
-        steps = sum(_ceil(_ceil(length, k), parts) for length in self.depths) / len(self.depths)
-        # One wgmma is bound by the tensor cores, or by reading its operands from shared memory.
-        multiply = footprint.matmuls * (m // MMA_M) * (k // MMA_K) * max(n / 2, (MMA_M + n) / 4)
-        multiply += STEP * (teams(m) == 1)
-        loaded = sum(
-            2 * k * min(choice.tile[across], self.sides[across]) / choice.cluster[not across]
-            for across, _ in footprint.operands
-        )
-        # Traffic costs power even where it is hidden, and power limits the clock.
-        step = max(multiply, loaded / BLOCK_BYTES) + loaded / BLOCK_BYTES / 8
-        working = turns * (steps * step + TILE + m * n / 32)
-        arrays = self.batch * sum(self.sides[across] for across, _ in footprint.operands)
-        streaming = 2 * arrays * sum(self.depths) / len(self.depths) / DEVICE_BYTES
-        total = (
-            max(working, streaming)
-            + min(working, streaming) / 16
-            + TILE * (choice.cluster != (1, 1))
-        )
+        if (key := (choice.tile, parts == 1)) not in self.shares:
+            self.shares[key] = footprint.share_out(key[0], self.options.stages, self.moves(choice))[
+                :2
+            ]
+        stages, strip = self.shares[key]
+        storing = DIRECT_CYCLES * m * n * footprint.matmuls
+        if footprint.stores and parts == 1:
+            storing = STORE_CYCLES * m * n + STRIP * m * n / (teams(m) * MMA_M * strip)
+        steps = _ceil(_ceil(self.depth, k), parts)
+        work = self.tiles(choice) * parts / self.clusters(choice)
+        turns = math.ceil(work)
+        working = turns * steps * self._step(choice, stages) + (turns - 1) * storing
+        working *= 1 - IDLE * (1 - work / turns) * (turns > 1)
+        read = sum(self.sides[operand.across] for operand in footprint.operands) * self.depth
+        streaming = 2 * self.batch * read / DEVICE_BYTES
+        total: float = (working**8 + streaming**8) ** (1 / 8) + START + storing
+        total += CLUSTER_START * (choice.cluster != (1, 1))
         if parts == 1:
             return total
-        sums = 4 * footprint.matmuls * m * n / BLOCK_BYTES
         if choice.finish == "serial":
-            return total + parts * (TURN + 2 * sums)
-        return total + LAUNCH + 2 * sums
+            return total + parts * (TURN + storing)
+        return total + LAUNCH + 4 * parts * self.batch * math.prod(self.sides) / DEVICE_BYTES
+
+    def _step(self, choice: Choice, stages: int) -> float:
+        """The cycles of one tile of K."""
+        (m, n, k), operands = choice.tile, self.footprint.operands
+        # One wgmma is bound by the tensor cores, or by reading its operands from shared memory.
+        count = self.footprint.matmuls * (m // MMA_M) * (k // MMA_K)
+        reading = count * (MMA_M + n) / 4
+        multiply = max(count * n / 2, reading)
+        load = sum(self._load(choice, operand) for operand in operands if operand.boxed)
+        step = max(multiply + STEP * (teams(m) == 1), load, LATENCY / max(stages - 1, 1))
+        step += sum(THREAD_CYCLES * k * choice.tile[x.across] for x in operands if not x.boxed)
+        step += LOAD_POWER * load + READ_POWER * reading
+        return step + CLUSTER_STEP * (choice.cluster != (1, 1))
+
+    def _load(self, choice: Choice, operand: Operand) -> float:
+        side, k = choice.tile[operand.across], choice.tile[2]
+        span = 2 * math.gcd(k if operand.along_k else side, LINE // 2)
+        lines = 1 + max(span - operand.alignment, 0) / LINE
+        inside = min(self.sides[operand.across] / side, 1)
+        each = inside * lines * LINE_CYCLES + (1 - inside) * ZERO_CYCLES
+        return 2 * side * k / span * each / choice.cluster[not operand.across]

@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from fuser.dialects.index import estimate
 from fuser.dialects.kernel.hopper import LINE, MAX_MMA_N, MMA_M, WARPGROUP
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedule import Stage
-from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, operands, tma_can_address
+from fuser.passes.iterdomain.schedulers.matmul.problem import (
+    Problem,
+    depth,
+    operands,
+    stride_along,
+    tma_can_address,
+)
 from fuser.passes.iterdomain.values import Value
 
+Tile = tuple[int, int, int]
 Moves = dict[Value | Stage, tuple[int, bool]]
 """The epilogue's reads and stores that TMA can do: an element's size, and if they have rows."""
 
@@ -31,7 +40,7 @@ class Plan:
     `strip` columns. `slots` is the depth of the ring of each read or store that TMA does for it.
     """
 
-    tile: tuple[int, int, int]
+    tile: Tile
     stages: int
     split_k: int
     finish: str
@@ -50,18 +59,33 @@ def teams(rows: int) -> int:
     return next((count for count in (2, 3) if rows // MMA_M % count == 0), 1)
 
 
+class Operand(NamedTuple):
+    """Whether it runs `across` the columns, TMA loads it, and its rows lie `along_k`.
+
+    `alignment` is how many bytes, up to a line, divide the distance between its rows.
+    """
+
+    across: bool
+    boxed: bool
+    along_k: bool
+    alignment: int
+
+
+def _operand(problem: Problem, value: Value, stage: Stage) -> Operand:
+    side = problem.side(value)
+    along_k = problem.major(value, stage) != side
+    pitch = stride_along(value, side if along_k else depth(stage))
+    alignment = math.gcd(2 * estimate(pitch), LINE) if pitch is not None else 2
+    return Operand(side == problem.columns, problem.is_boxed(value, stage), along_k, alignment)
+
+
 class Footprint:
     """What the arrays of a problem take in shared memory and in registers, for any tile."""
 
     def __init__(self, problem: Problem) -> None:
         self.limit = problem.schedule.target.shared
         self.matmuls = sum(len(stage.values) for stage in problem.products)
-        self.operands = [
-            (problem.side(x) == problem.columns, problem.is_boxed(x, stage))
-            for stage in problem.products
-            for x in operands(stage)
-        ]
-        """For each operand: whether it runs along the columns, and whether TMA loads it."""
+        self.operands = [_operand(problem, x, s) for s in problem.products for x in operands(s)]
         self.stores: Moves = {}
         self.loads: Moves = {}
         for stage in problem.epilogue:
@@ -75,13 +99,11 @@ class Footprint:
                     elif others:
                         self.stores[stage] = access.dtype.size, True
 
-    def ring(self, tile: tuple[int, int, int], stages: int) -> int:
+    def ring(self, tile: Tile, stages: int) -> int:
         """The bytes of the operands' tiles."""
-        return sum(
-            2 * tile[across] * tile[2] * (stages if boxed else 1) for across, boxed in self.operands
-        )
+        return sum(2 * tile[x.across] * tile[2] * (stages if x.boxed else 1) for x in self.operands)
 
-    def flaw(self, tile: tuple[int, int, int], stages: int) -> str:
+    def flaw(self, tile: Tile, stages: int) -> str:
         """Why such tiles do not fit, or ""."""
         count = teams(tile[0])
         each = self.matmuls * tile[0] * tile[1] // (count * WARPGROUP)
@@ -98,7 +120,7 @@ class Footprint:
 
     def share_out(
         self,
-        tile: tuple[int, int, int],
+        tile: Tile,
         stages: int | None,
         moved: Moves,
     ) -> tuple[int, int, dict[Value | Stage, int]]:

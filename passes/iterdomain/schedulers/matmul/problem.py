@@ -67,8 +67,11 @@ class Problem:
         self.rows = self._longest_run(left, right, [a for a in keeps if a not in self.columns])
         writes = [write for stage in self.epilogue for write in stage.writes]
         if writes and stride_along(writes[0], self.rows[-1:]) is ONE and size(self.rows) > 1:
-            self.rows, self.columns = self.columns, self.rows
+            self.transpose()
         self.batch = tuple(a for a in keeps if a not in (*self.rows, *self.columns))
+
+    def transpose(self) -> None:
+        self.rows, self.columns = self.columns, self.rows
 
     def _longest_run(self, own: Value, other: Value, free: Sequence[Var]) -> Run:
         """The most of `free` that only `own` depends on, and steps through evenly."""
