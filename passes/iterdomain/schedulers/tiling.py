@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from fuser.dialects.index import ZERO, Const, Expr, estimate, substitute
-from fuser.dialects.target import MAX_CLUSTER, REGISTERS, WARP, Target
+from fuser.dialects.target import MAX_CLUSTER, MAX_GRID, REGISTERS, WARP, Target
 from fuser.passes.iterdomain.schedulers.accesses import (
     power_of_two,
     reads_of,
@@ -24,6 +24,8 @@ _LINE = 128
 _WIDEST = 512
 """Threads in a block. With more, each would have too few registers."""
 _MAX_UNROLL = 32
+_MODEST = 256
+"""Steps that a row is taken to have at least, if its length is symbolic and may grow far."""
 _FLAT_STEPS = 12
 _LIGHT = 6
 """So many scalar ops surely fit in the registers of `_FULL_SIZE` threads."""
@@ -115,8 +117,12 @@ class _Chooser:
         length = size_of(rows.reduced) + t.shift.hi * rows.inner
         per_step = t.vector if rows.inner else 1
         self.steps, self.most_steps = (_ceil(n, per_step) for n in (estimate(length), length.hi))
+        if self.most_steps > 4 * self.steps:  # A plan for tiny rows would crawl on longer ones.
+            self.steps = max(self.steps, min(self.most_steps // 4, _MODEST))
         if self.kept and self.most_steps <= 4 * self.steps:
             self.steps = self.most_steps
+        if not rows.inner and (most := size_of(rows.kept).hi // t.vector) > 4 * self.count:
+            self.count = max(self.count, min(most // 4, WARP))
         self.most_cluster = MAX_CLUSTER if target.has_clusters else 1
         self.enough = target.multiprocessors * knobs.occupancy
         self.unroll = min(max(knobs.in_flight // self.loaded, 1), 16)
@@ -147,7 +153,8 @@ class _Chooser:
     def _cut_into_parts(self, tiles: int, threads: int) -> None:
         """Spreads each of `tiles` over blocks that leave partial results for a later launch."""
         t, rows = self.tiling, self.rows
-        blocks = max(self.enough // (threads * t.rows), self.bytes // self.knobs.share)
+        shares = min(self.bytes // self.knobs.share, MAX_GRID[1] // 2)
+        blocks = max(self.enough // (threads * t.rows), shares)
         t.cluster, t.parts = 1, min(_ceil(blocks, tiles), _ceil(self.steps, threads * self.unroll))
         if len(rows.levels) > 1:  # Each block of the later launch reads all parts of its tile.
             state = sum(dtype.size for stage in rows.levels[0] for dtype in stage.dtypes)
