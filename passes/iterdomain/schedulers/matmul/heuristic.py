@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.kernel.hopper import LINE, MMA_K, MMA_M
+from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedulers.matmul.options import MatmulSchedule
 from fuser.passes.iterdomain.schedulers.matmul.plan import (
     ENOUGH_STAGES,
@@ -27,6 +28,9 @@ COLUMNS = (256, 224, 192, 160, 144, 128, 112, 96, 80, 64, 48, 32, 16)
 DEPTHS = (64, 128)
 FEW_ROWS = 128
 """Below this, rows may do better as the columns of wgmma, which come in finer steps."""
+LIGHT_EPILOGUE = 8
+ROOMY = 128
+"""An epilogue of more ops than that needs registers, and leaves this many to the accumulators."""
 
 # Cycles of a multiprocessor, fitted to what benchmarks/matmul_sweep.py measures on an H100.
 DEVICE_BYTES = 1700
@@ -93,6 +97,8 @@ class _Model:
         self.batch, self.sides = size(problem.batch), (size(problem.rows), size(problem.columns))
         self.depths = [size(depth(stage)) for stage in problem.products]
         self.depth = sum(self.depths) // len(self.depths)
+        results = [v for stage in problem.epilogue for v in (*stage.values, *stage.writes)]
+        self.is_heavy = len(values.postorder(results)) > LIGHT_EPILOGUE
         self.shares: dict[tuple[Tile, bool], tuple[int, int]] = {}
 
     @functools.cached_property
@@ -118,6 +124,9 @@ class _Model:
             for choices, length in zip((ROWS, COLUMNS), self.sides, strict=True)
         )
         tiles = [options.tile] if options.tile else list(itertools.product(rows, columns, DEPTHS))
+        if self.is_heavy and not options.tile:
+            roomy = [t for t in tiles if self.footprint.accumulators(t) <= ROOMY]
+            tiles = roomy or tiles
         for stages in [options.stages] if options.stages else range(ENOUGH_STAGES, 0, -1):
             if fitting := [tile for tile in tiles if not flaw(tile, stages)]:
                 return fitting

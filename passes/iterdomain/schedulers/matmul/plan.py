@@ -103,10 +103,13 @@ class Footprint:
         """The bytes of the operands' tiles."""
         return sum(2 * tile[x.across] * tile[2] * (stages if x.boxed else 1) for x in self.operands)
 
+    def accumulators(self, tile: Tile) -> int:
+        """How many each thread holds."""
+        return self.matmuls * tile[0] * tile[1] // (teams(tile[0]) * WARPGROUP)
+
     def flaw(self, tile: Tile, stages: int) -> str:
         """Why such tiles do not fit, or ""."""
-        count = teams(tile[0])
-        each = self.matmuls * tile[0] * tile[1] // (count * WARPGROUP)
+        count, each = teams(tile[0]), self.accumulators(tile)
         if each > ACCUMULATORS[count]:
             return (
                 f"needs {each} registers for the accumulators of each of its {count * WARPGROUP} "
