@@ -12,7 +12,7 @@ import torch
 from cuda.bindings import driver as cuda
 from numpy.typing import NDArray
 
-from fuser.backend_cuda.driver import Device
+from fuser.backend_cuda.driver import Device, call
 from fuser.dialects.dtypes import DTYPES
 from fuser.dialects.errors import ArgumentError
 from fuser.pipelines.libraries.base import Library, Recognizer, Run, element_type
@@ -81,6 +81,8 @@ class Torch(Library):
         def enter(*arrays: Any) -> list[Any]:
             if torch_device() == index and int(driver_context()[1]) == context:
                 return run(*arrays)
+            if torch_device() == index and not int(driver_context()[1]):
+                call(cuda.cuCtxSetCurrent, context)  # As CUDA's runtime does on a new thread.
             with torch.cuda.device(index), device.current():
                 return run(*arrays)
 
