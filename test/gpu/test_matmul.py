@@ -182,12 +182,14 @@ def test_full_size_and_broadcast_operands_and_several_outputs():
     assert ir.count("kernel.tensor_map") == 5
 
 
-def test_accumulates_in_place(device):
+@pytest.mark.parametrize("n", [200, 51])
+def test_accumulates_in_place(n, device):
     def fn(c, a, b):
-        c += a @ b
+        c[:, :n] += a @ b
 
-    c, (a, b) = signs(136, 200, seed=2), pair(136, 200, 72)
-    wanted = c + a @ b
+    c, (a, b) = signs(136, 200, seed=2), pair(136, n, 72)
+    wanted = c.copy()
+    fn(wanted, a, b)
     fuser.jit(fn, device=device)(c, a, b)
     np.testing.assert_array_equal(c, wanted)
 

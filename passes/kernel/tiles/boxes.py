@@ -16,6 +16,7 @@ from fuser.dialects.index import (
     Expr,
     Var,
     all_of,
+    ceildiv,
     conjuncts,
     divides,
     estimate,
@@ -148,7 +149,8 @@ class Copy:
                 self.refuse(f"its zeros lie past bounds of the array, and `{part}` is not one")
             # A whole box of zeros: where the mask fails, move it past the end of the array.
             fails, outer = maximum(minimum(part.args[0] + 1, 1), 0), self.axes[0]
-            outer.coordinate += fails * (outer.extent - min(outer.coordinate.lo, 0)) * CHUNK
+            beyond = ceildiv(outer.extent - min(outer.coordinate.lo, 0), CHUNK) * CHUNK
+            outer.coordinate += fails * beyond
 
     def _holds_throughout(self, part: Expr) -> bool:
         points = Points(self.covered)
@@ -207,6 +209,8 @@ class Copy:
             for at in corners
         ]
         size = self.alloc.array.dtype.size
+        if not self.loads and not divides(CHUNK, described.shape[-1] * size):
+            self.refuse(f"the rows that it stores end at a multiple of {CHUNK} bytes")
         for box in boxes:
             if not divides(self.alignment, box.index * size):
                 self.refuse(f"boxes of {list(described.box)} lie {self.alignment} bytes apart")
