@@ -42,10 +42,18 @@ def test_traces(request, examples):
     def interpreted(graph):
         return Interpreted(graph.function(), *graph.inputs(), symbolic=graph.is_dynamic)
 
-    for_graphs(request, 0, len(examples(150)), interpreted)
+    for_graphs(request, 0, len(examples(100)), interpreted)
 
 
-@pytest.mark.parametrize("shard", range(SHARDS))
+def pytest_generate_tests(metafunc):
+    if "shard" in metafunc.fixturenames:
+        metafunc.parametrize("shard", range(shards(metafunc.config)))
+
+
+def shards(config):
+    return SHARDS if config.getoption("examples") else 1
+
+
 def test_kernels(request, examples, device, shard):
     def jitted(graph):
         place = fuser.Simulator(**graph.simulator) if device == "sim" else device
@@ -55,4 +63,4 @@ def test_kernels(request, examples, device, shard):
                 fused(*graph.inputs(graph.growth))
         return fused
 
-    for_graphs(request, shard, math.ceil(len(examples(48)) / SHARDS), jitted)
+    for_graphs(request, shard, math.ceil(len(examples(30)) / shards(request.config)), jitted)

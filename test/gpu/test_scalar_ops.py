@@ -13,6 +13,7 @@ from fuser.dialects.target import DEFAULT_TARGET
 from fuser.dialects.tensor.builder import Builder
 from fuser.dialects.types import Array
 from fuser.pipelines.compile import build_module, compile_module
+from fuser.pipelines.pipeline import Pipeline
 
 ANY_ZERO = {"max", "min", "fmax", "fmin"}
 REFERENCE_ULPS = 4
@@ -64,9 +65,11 @@ def outcomes(dtype):
     for target in DTYPES:
         results[target], given[target] = b.cast(values[0], target), arrays[:1]
     module = b.finish("every_op", list(results.values()))
+    rest = None
     if not has_gpu():
-        assert all(binary.cubin for binary in build_module(module, DEFAULT_TARGET).binaries)
-    made = compile_module(module, default_device())(*arrays)
+        module, rest = Pipeline.default().run(module, verify_each=False), Pipeline()
+        assert all(binary.cubin for binary in build_module(module, DEFAULT_TARGET, rest).binaries)
+    made = compile_module(module, default_device(), rest)(*arrays)
     return {name: (given[name], actual) for name, actual in zip(results, made, strict=True)}
 
 

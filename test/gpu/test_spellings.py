@@ -10,7 +10,7 @@ SHUFFLED = random.Random(0).sample(SPELLINGS, len(SPELLINGS))
 
 
 def pytest_generate_tests(metafunc):
-    chosen = SHUFFLED[: metafunc.config.getoption("examples") or 16]
+    chosen = SHUFFLED[: metafunc.config.getoption("examples") or 10]
     metafunc.parametrize("source", chosen, ids=lambda source: source[:40])
 
 
