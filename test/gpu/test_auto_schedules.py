@@ -29,6 +29,10 @@ def column_sums(x, y, w):
     return x * w, (f32(x) * y).sum(0)
 
 
+def one_sum(x, y, w):
+    return f32(x).sum(1)
+
+
 def total(x, y, w):
     return (f32(x) + y).sum()
 
@@ -109,6 +113,7 @@ def test_random_shapes(shard, examples):
     [
         (transposed, (100, 72), 1, "padding"),
         (row_norm, (40, 512), 1, "x_local"),
+        (one_sum, (9000, 2), 1, ": unroll"),
         (row_norm, (300, 27), 1, "layout"),
         (row_norm, (3, 12000), 1, "in shared via cp.async"),
         (row_norm, (2, 40001), 1, ": cluster"),
@@ -128,3 +133,13 @@ def test_each_technique(program, shape, launches, expected):
 def test_a_normalisation_in_parts_takes_two_launches(device):
     lowered = run(total_norm, (600, 1000), np.float32, np.random.default_rng(0), device)
     assert len(lowered.kernels) == 2
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_more_reductions_than_one_launch_holds(axis):
+    def moments(x):
+        return [(x + k).max(axis) for k in range(40)]
+
+    x = np.random.default_rng(0).integers(-9, 9, (200, 64)).astype(np.float64)
+    fused = fuser.jit(moments, device=fuser.Simulator(arch="sm_89"))
+    np.testing.assert_array_equal(fused(x), moments(x))

@@ -121,7 +121,8 @@ class _Scheduler:
                 own = [
                     read for read in (*streams, *(c.read_all()[0] for c in held)) if read in nodes
                 ]
-                self._copy(level, own, "local", "step")
+                if t.unroll * t.batch > 1:
+                    self._copy(level, own, "local", "step")
 
     def _cache_row_operands(self) -> None:
         """Loads what has one value for each row first, so that no later level waits for it."""
@@ -132,8 +133,8 @@ class _Scheduler:
         for cache in self.schedule.cache_reads(rows.wide, own, domain=rows.kept):
             loops = Loops(cache)
             loops.arrange(*self._tile_rows(loops))
-            cache.depth = len(cache.loops)
             if self.tiling.walkers:
+                cache.depth = len(cache.loops)
                 cache.circular_buffer(2)
 
     def _copy(
@@ -184,8 +185,15 @@ class _Scheduler:
             block, thread = loops.split(rest, t.rows, always=t.walkers > 0 and t.rows > 1)
             if t.walkers:
                 turn, block = loops.split(block, t.walkers, always=True)
+            else:
+                block, turn = loops.split(block, t.batch)
         threads = "TIDy" if inner else "TIDx"
-        return [(block, "BIDx"), (turn, "serial"), (thread, threads), (lane, "vectorize")]
+        return [
+            (block, "BIDx"),
+            (turn, "serial" if t.walkers else "unroll"),
+            (thread, threads),
+            (lane, "vectorize"),
+        ]
 
     def _shift_of(self, first: Axis, axes: Sequence[Var]) -> Expr:
         """The shift of every line whose number along `axes` is `first`, modulo a vector."""
@@ -232,6 +240,8 @@ class _Scheduler:
         ]
         loops.arrange(*turn, *steps, *own)
         stage.depth = sum(axis is not None for axis, _ in turn + steps * (inside == "step"))
+        if t.batch > 1 and (step is None or step.extent is ONE):
+            stage.depth = 0
         return outer[0][0] if t.walkers else part
 
 

@@ -21,6 +21,14 @@ from fuser.passes.iterdomain.schedulers.accesses import (
 from fuser.passes.iterdomain.stage import Stage
 
 
+_MAX_STATE = 128
+"""Bytes of all the reductions that one launch does, for each row or column."""
+
+
+def state_bytes(stage: Stage) -> int:
+    return sum(dtype.size for dtype in stage.dtypes)
+
+
 @dataclass
 class Rows:
     """`kept` numbers the rows and `reduced` the columns. If `inner`, a row is adjacent in memory.
@@ -66,6 +74,7 @@ def find_rows(schedule: Schedule, columns: bool = True, finished: bool = True) -
     overwriters, deferred = overwriters_of(schedule.stages), set[Stage]()
     while True:
         level: dict[Stage, int] = {}
+        room = _MAX_STATE
         for stage in schedule.stages:
             reads = [read for read in stage.reads if read.stage.array is None]
             ready = all(
@@ -79,7 +88,8 @@ def find_rows(schedule: Schedule, columns: bool = True, finished: bool = True) -
                 shaped = set(stage.domain) == domain and set(stage.keeps) in (kept, across)
             else:
                 shaped = set(stage.domain) in (domain, kept)
-            if ready and shaped and stage not in deferred:
+            if ready and shaped and stage not in deferred and state_bytes(stage) <= room:
+                room -= state_bytes(stage)
                 level[stage] = max((level[read.stage] + 1 for read in reads), default=0)
         rows.later = [stage for stage in schedule.stages if stage not in level]
         too_early = {

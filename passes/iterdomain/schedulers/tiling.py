@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from fuser.dialects.index import ZERO, Const, Expr, estimate, substitute
 from fuser.dialects.target import MAX_CLUSTER, MAX_GRID, REGISTERS, WARP, Target
+from fuser.dialects.types import FULL_ALIGNMENT
 from fuser.passes.iterdomain.schedulers.accesses import (
     power_of_two,
     reads_of,
@@ -15,7 +16,7 @@ from fuser.passes.iterdomain.schedulers.accesses import (
     writes_of,
 )
 from fuser.passes.iterdomain.schedulers.knobs import Knobs
-from fuser.passes.iterdomain.schedulers.rows import Rows
+from fuser.passes.iterdomain.schedulers.rows import Rows, state_bytes
 from fuser.passes.iterdomain.values import postorder
 
 _SHORT = 64 << 10
@@ -43,6 +44,7 @@ class Tiling:
     is used twice is `held` in "local" or "shared" memory, or else read again. With column
     reductions, each of `walkers` blocks takes many rows in turn, and loads `prefetch` at a time.
     Short rows that no vector fits go through shared memory, as one run in vectors of `flat`.
+    A thread takes a `batch` of rows that are too short to keep enough loads in flight.
     """
 
     vector: int
@@ -57,6 +59,7 @@ class Tiling:
     prefetch: int = 1
     resident: int = 0
     flat: int = 0
+    batch: int = 1
 
 
 def choose_tiling(rows: Rows, target: Target, knobs: Knobs) -> Tiling | None:
@@ -75,6 +78,9 @@ def _vectors(rows: Rows, target: Target, knobs: Knobs) -> Tiling:
     writes = writes_of(rows.wide)
     large = [*writes, *rows.streams] or reads_of(rows.wide)
     axes, most = rows.reduced if rows.inner else rows.kept, widest_vector(large)
+    if not rows.inner:  # Each element of a vector has a state of its own, to go through scratch.
+        room = target.shared // 3 // (_WIDEST * sum(map(state_bytes, rows.wide)))
+        most = min(most, power_of_two(room + 1) // 2 or 1)
     if not large or not axes:
         return Tiling(1)
     deciding, length = writes or large, estimate(size_of(axes))
@@ -140,6 +146,8 @@ class _Chooser:
         least = (
             1 if self.tiling.flat else min(power_of_two(steps), max(_LINE // 2 // step, 4), WARP)
         )
+        if steps * step <= FULL_ALIGNMENT:  # Then neighbouring rows fill those sectors.
+            least = 1
         if self.tiling.flat:
             most, unroll = WARP, min(unroll, 8)
         choices = [n for n in (1, 2, 4, 8, 16, *range(WARP, most + 1, WARP)) if n >= least]
@@ -157,7 +165,7 @@ class _Chooser:
         blocks = max(self.enough // (threads * t.rows), shares)
         t.cluster, t.parts = 1, min(_ceil(blocks, tiles), _ceil(self.steps, threads * self.unroll))
         if len(rows.levels) > 1:  # Each block of the later launch reads all parts of its tile.
-            state = sum(dtype.size for stage in rows.levels[0] for dtype in stage.dtypes)
+            state = sum(map(state_bytes, rows.levels[0]))
             ratio = self.steps * self.loaded / (state * (1 if rows.inner else t.vector))
             waves = max(int(ratio**0.5) * tiles // self.target.multiprocessors, 1)
             t.parts = min(t.parts, max(waves * self.target.multiprocessors // tiles, 2))
@@ -195,6 +203,9 @@ class _Chooser:
         if t.flat:
             t.rows, t.held = max(t.rows, t.flat), "local"
             return t
+        if t.unroll * self.loaded < FULL_ALIGNMENT and t.cluster * t.parts == 1:
+            spare = self.count * t.threads // self.enough
+            t.batch = max(min(knobs.in_flight // (t.unroll * self.loaded), spare, 8), 1)
         return self._hold()
 
     def outer(self) -> Tiling:
@@ -211,13 +222,23 @@ class _Chooser:
             t.parts = _ceil(t.parts, t.vector) * t.vector
         elif is_large and len(self.rows.levels) == 1 and ways > knobs.threads // WARP:
             self._shape_block(knobs.threads, ways, WARP)
-            self._cut_into_parts(_ceil(self.count, t.rows), t.threads)
+            if self.count * t.threads < 0.9 * self.enough or self.bytes > 4 * knobs.share * _ceil(
+                self.count, t.rows
+            ):
+                self._cut_into_parts(_ceil(self.count, t.rows), t.threads)
         else:
+            if (
+                self.most_cluster * 2 * knobs.held
+                < held * line
+                <= self.most_cluster * 4 * knobs.held
+            ):
+                line //= 2
             self._shape_block(knobs.threads, ways, line)
             tiles, rest = _ceil(self.count, t.rows), max(ways // power_of_two(t.threads), 1)
             each = self.steps * self.loaded * t.rows
             if self.kept or each > 4 * _SHORT or self._is_starved(tiles, 4 * each):
-                t.cluster = min(rest, self.most_cluster)
+                on_chip = _ceil(held * t.rows, knobs.held) if held * t.rows > 2 * knobs.held else 1
+                t.cluster = min(max(rest, on_chip), self.most_cluster)
             if rest > t.cluster and self._is_starved(tiles * t.cluster, each // t.cluster):
                 if len(self.rows.levels) > 1:
                     self._shape_block(2 * knobs.threads, ways, line)
@@ -268,7 +289,7 @@ class _Chooser:
 
     def with_columns(self) -> Tiling | None:
         t, knobs, processors = self.tiling, self.knobs, self.target.multiprocessors
-        state = t.vector * sum(dtype.size for stage in self.rows.columns for dtype in stage.dtypes)
+        state = t.vector * sum(map(state_bytes, self.rows.columns))
         each = state + self.loaded
         most = max(min(256 // each, _MAX_UNROLL // 2), 1)
         t.cluster = power_of_two(self.most_steps / (most * _WIDEST))
