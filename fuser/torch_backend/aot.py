@@ -176,6 +176,22 @@ def known_equal(a: Any, b: Any) -> bool:
     return bool(statically_known_true(a == b))
 
 
+def equate_factors(graph: Graph) -> None:
+    """Where a guard says a * b == c * d, and a == c and b == d so far, guards those too.
+
+    Inputs and labels that are flattened lead to this. The tensor dialect knows of no equations.
+    """
+    inputs = (node.meta.get("val") for node in graph.find_nodes(op="placeholder"))
+    sizes = {formula(x): x for x in inputs if isinstance(x, torch.SymInt) and x.node.has_hint()}
+    guards = [guard.expr for x in [*sizes.values()][:1] for guard in x.node.shape_env.guards]
+    for sides in (guard.args for guard in guards if guard.is_Equality):
+        if all(side.is_Mul and sizes.keys() >= side.free_symbols for side in sides):
+            left, right = (sorted(map(sizes.get, x.free_symbols), key=hint) for x in sides)
+            if [*map(hint, left)] == [*map(hint, right)]:
+                for a, b in zip(left, right, strict=True):
+                    bool(a == b)
+
+
 def hint(size: Any) -> int:
     """The value that a size had when the graph was traced. It adds no guard."""
     known = size.node.hint if isinstance(size, torch.SymInt) else size

@@ -13,6 +13,7 @@ that gives the memory of its root another layout. The text holds no name or stri
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -43,10 +44,14 @@ def generate(
     compiled: Mapping[Region, tuple[Recipe, Variants]],
     attributes: Mapping[Node, Any],
     unguarded: Collection[Node],
+    missing: Collection[Node],
 ) -> aot.Boxed:
-    """`unguarded` are the arguments whose strides may differ from the traced ones."""
+    """The strides of `unguarded` arguments may not be the traced ones. `missing` ones are None."""
     writer = _Writer(roles, attributes)
-    writer.enter(graph, unguarded)
+    writer.enter(graph, [node for node in unguarded if node not in missing])
+    for node in missing:
+        if any(roles.of[user] is Role.TORCH for user in node.users):
+            writer.allocate(node)
     for unit in units:
         if isinstance(unit, Region):
             writer.region(unit, *compiled[unit])
@@ -87,6 +92,12 @@ class _Writer:
         for node in unguarded:
             if node.users and storage(node) not in written:
                 self._check_layout(node)
+
+    def allocate(self, node: Node) -> None:
+        x = value(node)
+        empty = functools.partial(torch.empty_strided, dtype=x.dtype, device=x.device)
+        layout = self._spell((tuple(x.shape), x.stride()))
+        self._add(f"{self._define(node)} = {self._constant(empty)}{layout}")
 
     def call(self, node: Node) -> None:
         arguments = [self._spell(x) for x in node.args]

@@ -28,6 +28,7 @@ from fuser.torch_backend.variants import Variants
 def rewrite_whole(module: GraphModule, options: Options) -> None:
     """The rewrites that have to see forward and backward together."""
     graph = module.graph
+    aot.equate_factors(graph)
     rewrites.seed_random_numbers(graph, options)
     rewrites.sum_one_hot_rows(graph)
     attention.drop_known_masks(graph)
@@ -74,14 +75,16 @@ def _compile(
     for node, constant in attributes.items():
         if value(node) is None and isinstance(constant, torch.Tensor):
             node.meta["val"] = constant
-    rewrites.assume_zero(graph, [inputs[i] for i in missing])
+    absent = [inputs[i] for i in missing]
+    rewrites.assume_zero(graph, absent)
     rewrites.drop_unused(graph)
     rewrites.update_in_place(graph)
     matmuls.pad_unaligned(graph, options)
     roles = Roles(graph, options)
     units = plan(graph, roles)
     compiled, launches = _compile_regions([u for u in units if isinstance(u, Region)], roles)
-    run = generate(graph, roles, units, compiled, attributes, inputs if kind == "backward" else ())
+    unguarded = inputs if kind == "backward" else ()
+    run = generate(graph, roles, units, compiled, attributes, unguarded, absent)
     distinct = len({variants for _, variants in compiled.values()})
     fused, left = _sides(units, roles)
     return _recorded(run, GraphReport(kind, fused, left, len(compiled), distinct, launches))

@@ -53,10 +53,10 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Min": lambda *sizes: functools.reduce(minimum, sizes),
     "Pow": _power,
     "PowByNatural": _power,
-    "CleanDiv": Expr.__floordiv__,
-    "FloorDiv": Expr.__floordiv__,
-    "Mod": Expr.__mod__,
-    "PythonMod": Expr.__mod__,
+    "CleanDiv": lambda a, b: a // b,
+    "FloorDiv": lambda a, b: a // b,
+    "Mod": lambda a, b: a % b,
+    "PythonMod": lambda a, b: a % b,
 }
 
 

@@ -24,7 +24,7 @@ from fuser.torch_backend.options import Options
 from fuser.torch_backend.recipe import Sizes
 from fuser.torch_backend.rules import Kind, Unsupported, rule_for
 from fuser.torch_backend.rules.indexing import IN_PLACE
-from fuser.torch_backend.rules.sources import draw, zeros
+from fuser.torch_backend.rules.sources import draw
 
 _DISTRIBUTIONS = {
     aten.rand.default: "uniform",
@@ -108,13 +108,12 @@ def assume_zero(graph: Graph, missing: Collection[Node]) -> None:
     """Puts zeros, which take no memory in a region, in place of gradients that are not given."""
     start = next(node for node in graph.nodes if node.op != "placeholder")
     for gradient in missing:
-        x = value(gradient)
+        users = list(gradient.users)
         with graph.inserting_before(start):
-            options = {"dtype": x.dtype, "device": x.device}
-            zero = graph.call_function(zeros, (list(x.shape), list(x.stride())), options)
-        zero.meta["val"] = x
-        gradient.replace_all_uses_with(zero)
-        for user in list(zero.users):
+            zero = graph.call_function(aten.full_like.default, (gradient, 0))
+        zero.meta["val"] = value(gradient)
+        for user in users:
+            user.replace_input_with(gradient, zero)
             if user.target is aten.add.Tensor and not user.kwargs:
                 other = user.args[1 if user.args[0] is zero else 0]
                 kept = isinstance(other, Node) and storage(user) not in returned(graph)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,19 +21,10 @@ def draw(like: object, seed: torch.Tensor, distribution: str) -> torch.Tensor:
     raise NotImplementedError
 
 
-def zeros(shape: Sequence[int], strides: Sequence[int], **options: Any) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, **options).zero_()
-
-
 @source(draw)
 def _draw(at: Site, like: None, seed: SSAValue, distribution: str) -> SSAValue:
     sample = {"normal": composite.normal, "uniform": composite.uniform}[distribution]
     return sample(at.b, at.out.shape, at.out.dtype, seed, at.b.constant(0, I64))
-
-
-@source(zeros)
-def _zeros(at: Site, *_: Any, **__: Any) -> SSAValue:
-    return at.convert(0, at.out.dtype)
 
 
 @source(aten.full.default, aten.full_like.default, aten.copy.default)

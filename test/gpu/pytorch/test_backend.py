@@ -158,6 +158,17 @@ def test_a_backward_pass_takes_symbolic_sizes():
     same_as_eager(F.layer_norm, rand(6, 10, grad=True), [10], rand(10, grad=True), dynamic=True)
 
 
+def test_sizes_whose_products_are_equal_still_fuse():
+    x, y = rand(3, 5), rand(3, 5, seed=1)
+    for operand in (x, y):
+        torch._dynamo.mark_dynamic(operand, [0, 1])
+    run = compiled(lambda x, y: x.flatten() + y.flatten())
+    with report() as seen:
+        assert torch.equal(run(x, y), (x + y).flatten())
+    assert not seen.left
+    assert torch.equal(run(x, y.view(5, 3)), (x + y).flatten())
+
+
 def test_a_size_that_depends_on_data_stays_with_pytorch():
     def f(x):
         return (x * 2)[x > 0].exp().sum() + 1
@@ -269,6 +280,12 @@ def test_an_unused_output_gets_no_gradient_tensor(compilations):
     function = compilations[-1].body.block.last_op
     assert sorted(argument.type.data.rank for argument in function.body.args) == [0, 2]
     torch.testing.assert_close(torch.autograd.grad(run(x)[0].sum(), x)[0], torch.full_like(x, 3))
+
+
+def test_an_unused_output_that_fuser_cannot_hold_counts_as_zero():
+    x = rand(6, grad=True)
+    compiled(lambda x: (x * 1j, x.sin()), dynamic=True)(x)[1].sum().backward()
+    torch.testing.assert_close(x.grad, x.cos())
 
 
 def test_tensors_are_dropped_after_their_last_use():
