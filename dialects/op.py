@@ -16,7 +16,7 @@ from __future__ import annotations
 import re
 from abc import ABCMeta
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 from xdsl.ir import Attribute, Block, Data, Operation, OpResult, OpTraits, Region, SSAValue
@@ -152,6 +152,10 @@ class Op(Operation, metaclass=_OpClass):
     def where(self) -> str:
         """`file:line` of the code or IR text that this op came from, or ""."""
         return where_of(self)
+
+    if TYPE_CHECKING:  # xDSL gives it no type.
+
+        def detach(self) -> None: ...
 
     def check(self, holds: object, message: str) -> None:
         if not holds:

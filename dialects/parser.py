@@ -38,8 +38,8 @@ class IRParser(Parser):
             super().__init__(ctx, text, name)
         except ParseError as error:
             raise self._error(error.msg, error.span.start) from None
-        self._scopes: Any = ChainMap()
-        self.ssa_values = self._scopes
+        scopes: Any = ChainMap()
+        self.ssa_values = self._scopes = scopes
 
     def read(self) -> ModuleOp:
         """The module, not yet verified. Whatever is wrong with the text raises IRError."""

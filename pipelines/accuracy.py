@@ -20,7 +20,7 @@ def tolerance(dtype: DTypeLike, reduction: int = 1) -> float:
     own = np.dtype(dtype)
     accumulator = own if own.itemsize >= 4 else np.dtype(np.float32)
     chain = ROUNDINGS[own.itemsize] * float(ml_dtypes.finfo(own).eps)
-    return chain + 2 * math.sqrt(reduction) * float(np.finfo(accumulator).eps)
+    return chain + 2 * math.sqrt(reduction) * float(ml_dtypes.finfo(accumulator).eps)
 
 
 def mismatch(

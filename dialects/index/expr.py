@@ -19,7 +19,7 @@ import math
 import operator
 import threading
 import weakref
-from typing import Any, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 UNBOUNDED = 1 << 40
 """The upper bound of a size about which nothing more is known."""
@@ -39,6 +39,12 @@ class Expr:
     hi: int
     text: str
     vars: frozenset[Var]
+
+    if TYPE_CHECKING:  # It may be a Const, which equals its int.
+
+        def __eq__(self, other: object) -> bool: ...
+
+        def __hash__(self) -> int: ...
 
     def __repr__(self) -> str:
         return self.text
@@ -216,7 +222,8 @@ def _spell(op: str, args: tuple[Any, ...]) -> str:
     return f"{op}({args[0]}, {args[1]})"
 
 
-ZERO = FALSE = const(0)
-ONE = TRUE = const(1)
+ZERO: Expr = const(0)
+ONE: Expr = const(1)
+FALSE, TRUE = ZERO, ONE
 
 from fuser.dialects.index import algebra  # noqa: E402  (the operators above call into it)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,10 +54,10 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Min": lambda *sizes: functools.reduce(minimum, sizes),
     "Pow": _power,
     "PowByNatural": _power,
-    "CleanDiv": lambda a, b: a // b,
-    "FloorDiv": lambda a, b: a // b,
-    "Mod": lambda a, b: a % b,
-    "PythonMod": lambda a, b: a % b,
+    "CleanDiv": operator.floordiv,
+    "FloorDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
 }
 
 

@@ -44,7 +44,7 @@ def _filled_like(value: int, a: Tracer, *args: Any, **options: Any) -> Any:
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     start, stop = (0, start) if stop is None else (start, stop)
     if not all(isinstance(x, int | np.integer | Size) for x in (start, stop, step)):
-        return as_tracer(np.arange(float(start), float(stop), float(step), dtype))
+        return as_tracer(np.arange(float(start), float(stop), float(step), dtype=dtype))
     by, span = int(step), as_expr(stop) - as_expr(start)
     if by == 0:
         raise ValueError("the step cannot be zero")

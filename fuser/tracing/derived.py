@@ -107,7 +107,7 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
         raise ValueError("it takes two vectors, and the mode full, same or valid")
     x, taps = (taps, x) if taps.size > x.size else (x, taps)
     n = len(taps)
-    widths = {"full": n - 1, "same": (n // 2, (n - 1) // 2), "valid": 0}[mode]
+    widths: Any = {"full": n - 1, "same": (n // 2, (n - 1) // 2), "valid": 0}[mode]
     return _sliding_windows(np.pad(x, widths), n) @ taps[::-1]
 
 

@@ -176,8 +176,8 @@ def _select(x: Tracer, key: Any) -> _Selection:
             for part in [slice(None)] * spare if item is Ellipsis else [item]:
                 slices.append(_resolve(part, next(extents)))
                 shape.append(slices[-1][2])
-    starts, steps, counts = ([part[i] for part in slices] for i in range(3))
-    view = x.place.slice(starts, steps, counts).reshape(tuple(shape))
+    columns: list[Any] = [[part[i] for part in slices] for i in range(3)]
+    view = x.place.slice(*columns).reshape(tuple(shape))
     inner = broadcast_shapes(*map(shape_of, arrays.values()))
     arrays = {axis: broadcast(index, inner) for axis, index in arrays.items()}
     is_mask = all(i.extent is not None for i in items if isinstance(i, _Positions))

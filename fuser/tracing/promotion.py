@@ -147,7 +147,7 @@ def loop_dtypes(ufunc: np.ufunc, operands: Sequence[Any], result: DType | None) 
     if result is None:
         return [promotion.reveal(t) for t in ufunc.resolve_dtypes((*types, *outputs))]
     wanted = Promotion([result])
-    signature = (*[None] * ufunc.nin, *wanted.types * ufunc.nout)
+    signature: Any = (*[None] * ufunc.nin, *wanted.types * ufunc.nout)
     loop = ufunc.resolve_dtypes((*types, *outputs), signature=signature, casting="unsafe")
     return [wanted.reveal(t) for t in loop]
 
@@ -156,5 +156,6 @@ def check_cast(source: Any, target: DType, casting: Any) -> None:
     """Refuses what NumPy's rule `casting` forbids."""
     natural = source.place.dtype if isinstance(source, Tracer) and not source.weak else None
     dtype = natural or common_dtype(source, target)
-    if not np.can_cast(*(Promotion([d]).types[0] for d in (dtype, target)), casting):
+    old, new = (Promotion([d]).types[0] for d in (dtype, target))
+    if not np.can_cast(old, new, casting):
         raise TypeError(f"cannot cast {dtype.numpy} to {target.numpy} by the rule '{casting}'")

@@ -193,7 +193,7 @@ def _pairs(values: Any, rank: int) -> list[tuple[Any, Any]]:
     """One value, one pair, or a pair for each axis, as a pair for each axis."""
     if not np.iterable(values):
         return [(values, values)] * rank
-    rows = [list(row) for row in values] if np.iterable(values[0]) else [list(values)]
+    rows = [list(row) for row in values] if np.iterable(next(iter(values), 0)) else [list(values)]
     if len(rows) not in (1, rank) or any(len(row) not in (1, 2) for row in rows):
         raise ValueError(f"it needs a number, a pair, or a pair for each of {rank} axes")
     return [(row[0], row[-1]) for row in rows] * (rank if len(rows) == 1 else 1)

@@ -134,7 +134,7 @@ class Place:
 
     def ravel(self) -> Place:
         """Of a place of rank 1: itself if it is dense, else a copy."""
-        dense = TRUE if self.shape == (1,) else _is_same(self.strides[0], ONE)
+        dense = TRUE if self.shape == (ONE,) else _is_same(self.strides[0], ONE)
         return self if dense is TRUE else self._copy(self.shape, is_sure=dense is FALSE)
 
     def reshape(self, shape: Shape) -> Place:
