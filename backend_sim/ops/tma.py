@@ -44,10 +44,27 @@ class Box:
             self.inside.append(slice(first - at, end - at))
             indices = indices[..., None] + np.arange(first, end) * stride
         self.array.check_bounds(indices.ravel(), 1, lane, verb)
+        if verb == "writes":
+            self._check_store(corner, indices.size > 0)
         self.positions = indices + self.array.origin
         if wave.grid.traffic:
             wave.grid.traffic.count_global(
                 np.array(0), indices.ravel() * itemsize, verb == "writes"
+            )
+
+    def _check_store(self, corner: list[int], touches: bool) -> None:
+        """A store is clipped only at the far ends, and along a row only in whole chunks."""
+        side, extent, _ = self.transfer.axes[-1]
+        problem = ""
+        if min(corner) < 0:
+            problem = "which starts before the array"
+        elif touches and corner[-1] + side > extent and extent * self.array.data.itemsize % CHUNK:
+            problem = (
+                f"over rows of {extent} elements, and on to the next multiple of {CHUNK} bytes"
+            )
+        if problem:
+            raise self.wave.fault(
+                "out of bounds", self.lane, f"stores a box at {corner}, {problem}"
             )
 
     def chunks(self, place: int, verb: str) -> Chunks:

@@ -184,6 +184,14 @@ ASYNCHRONOUS = {
         lambda: good.tma_load(corner=(8, 0)).replace("shape [20", "shape [21"),
         "out of bounds: .* reads %x",
     ),
+    "a store at a negative coordinate": (
+        lambda: good.tma_store().replace("at [1, 0,", "at [1, -1,"),
+        "out of bounds: .* starts before the array",
+    ),
+    "a store over the end of a row that ends inside a chunk": (
+        lambda: good.tma_store().replace("shape [3, 6, 60]", "shape [3, 6, 59]"),
+        "out of bounds: .* rows of 59 elements",
+    ),
     "no proxy fence": (
         lambda: good.tma_store().without("kernel.fence proxy"),
         "missing proxy fence",
