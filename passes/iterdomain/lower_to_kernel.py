@@ -27,7 +27,7 @@ from fuser.dialects.iterdomain.stages import BLOCK_KINDS, THREAD_KINDS, FuncOp
 from fuser.dialects.kernel import control
 from fuser.dialects.kernel.control import RequireOp, extent_of
 from fuser.dialects.kernel.sync import CombineOp
-from fuser.dialects.op import set_name, walk
+from fuser.dialects.op import Op, set_name, walk
 from fuser.dialects.reducers import partition
 from fuser.dialects.target import MAX_GRID
 from fuser.passes.iterdomain import guards
@@ -39,6 +39,7 @@ from fuser.passes.iterdomain.schedule import Schedule
 from fuser.passes.iterdomain.stage import Stage
 from fuser.passes.iterdomain.statement import Statement
 from fuser.passes.iterdomain.storage import Storage
+from fuser.passes.kernel.common.edits import detached
 from fuser.passes.kernel.emitter import Emitter
 
 
@@ -116,6 +117,9 @@ class _Lowering:
     def _emit_nests(self, nests: Sequence[Nest], level: int, tested: Sequence[Var]) -> None:
         in_scope = {stage for nest in nests for stage in nest.stages}
         for nest in nests:
+            for stage in nest.stages:
+                if level and len(self.nesting.shared[stage]) == level:
+                    self._confine(stage)
             sums = [s for s in nest.stages if s.reducers and len(self.nesting.shared[s]) == level]
             for stage in sums:
                 self._clear(stage)
@@ -127,6 +131,13 @@ class _Lowering:
                 self._emit_stage(nest.stages[0], level, tested)
             for stage in sums:
                 self._combine(stage, in_scope)
+
+    def _confine(self, stage: Stage) -> None:
+        """Moves a shared alloc into the current loop, so that others may use its bytes in there."""
+        if stage.memory == "shared" and stage.buffers == 1:
+            for buffer in self.buffers.get(stage, ()):
+                assert isinstance(buffer.owner, Op)
+                self.emit.block.add_op(detached(buffer.owner))
 
     def _idle_turns(self, nest: Nest, level: int) -> dict[Var, Expr]:
         """The guards that fail for a whole cluster, in turns of a loop that then leave nothing."""

@@ -57,7 +57,7 @@ class Emitter:
         alloc = AllocOp(type=Array.of([size], dtype, memory=memory).ir)
         alloc.location, body = self.location, self.function.body
         set_name(alloc.result, name)
-        if self._last_alloc:
+        if self._last_alloc and self._last_alloc.parent is body:
             body.insert_op_after(alloc, self._last_alloc)
         elif body.first_op:
             body.insert_op_before(alloc, body.first_op)

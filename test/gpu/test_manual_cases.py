@@ -163,6 +163,21 @@ def test_a_vector_axis_is_only_unrolled_where_it_is_not_innermost():
     check(lambda x: x[:, 0] + x[:, 2], randn(8, 3), schedule=plan)
 
 
+def test_dead_shared_buffers_are_reused_within_a_loop():
+    def chain(x):
+        for name in "abcd":
+            x = fuser.tag(x[:, ::-1] + 1, name)
+        return x * 2
+
+    def plan(s):
+        for stage in (*(s[name].set_memory("shared") for name in "abcd"), s.outputs[0]):
+            stage.parallelize(1, "TIDx")
+        s.inline_most()
+
+    (kernel,) = check(chain, randn(3, 256), schedule=plan).kernels
+    assert kernel.shared <= 2 * 256 * 4
+
+
 def test_idle_threads_leave_the_accumulator_alone(device):
     def rows(x):
         return fuser.tag(fuser.tag(x + 1, "t").sum(1), "sum") + 1

@@ -8,7 +8,7 @@ from support.random_schedules import Case
 
 import fuser
 
-MOST_REFUSED = 0.4
+MOST_REFUSED = 0.25
 
 
 def test_random_schedules(device, examples):
