@@ -7,7 +7,6 @@ there so that `pytest -n` can spread a long run.
 import contextlib
 import math
 
-import pytest
 from hypothesis import HealthCheck, assume, given, seed, settings
 from hypothesis import strategies as st
 from support.interpreting import Interpreted
