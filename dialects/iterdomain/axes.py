@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Self
 
@@ -69,6 +70,13 @@ class Transform(Op):
         self.check_inputs()
 
 
+@functools.lru_cache(maxsize=1 << 12)
+def _halves(axis: Var, factor: Expr, parts: bool, slack: int, *names: str) -> tuple[Var, ...]:
+    rest = ceildiv(extent_of(axis) + slack, factor)
+    rest = ONE if rest.hi == 1 else rest  # No extent is 0, though its range may not show it.
+    return tuple(map(loop_var, names, (factor, rest) if parts else (rest, factor)))
+
+
 class SplitOp(Transform):
     """`axis = outer * (the inner extent) + inner - shift`.
 
@@ -93,10 +101,7 @@ class SplitOp(Transform):
 
     @property
     def outputs(self) -> tuple[Var, ...]:
-        rest = ceildiv(extent_of(self.axis) + self.shift.hi, self.factor)
-        rest = ONE if rest.hi == 1 else rest  # No extent is 0, though its range may not show it.
-        outer, inner = (self.factor, rest) if self.parts else (rest, self.factor)
-        return loop_var(self.outer, outer), loop_var(self.inner, inner)
+        return _halves(self.axis, self.factor, self.parts, self.shift.hi, self.outer, self.inner)
 
     def forward(self) -> Sequence[Expr]:
         step = extent_of(self.outputs[1])
