@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fuser.dialects.types import FULL_ALIGNMENT
 from fuser.torch_backend import aot, attention, matmuls, rewrites
+from fuser.torch_backend.batches import batched
 from fuser.torch_backend.codegen import generate
 from fuser.torch_backend.nodes import op_name, packet, source_line, tensors, value
 from fuser.torch_backend.options import Options
@@ -77,11 +78,12 @@ def _compile(
             node.meta["val"] = constant
     absent = [inputs[i] for i in missing]
     rewrites.assume_zero(graph, absent)
+    rewrites.read_constants_directly(graph, options)
     rewrites.drop_unused(graph)
     rewrites.update_in_place(graph)
     matmuls.pad_unaligned(graph, options)
     roles = Roles(graph, options)
-    units = plan(graph, roles)
+    units = [*batched(plan(graph, roles), roles)]
     compiled, launches = _compile_regions([u for u in units if isinstance(u, Region)], roles)
     unguarded = inputs if kind == "backward" else ()
     run = generate(graph, roles, units, compiled, attributes, unguarded, absent)

@@ -164,6 +164,15 @@ def _reads_once(update: Node) -> bool:
     return base not in update.args[1:] and storage(base) not in map(storage, others)
 
 
+def read_constants_directly(graph: Graph, options: Options) -> None:
+    """`torch.tensor(0.0)` is a copy of a constant on the host, which a kernel has no need of."""
+    for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+        for user in [] if options.covers(value(node)) else list(node.users):
+            rule = rule_for(user.target)
+            if rule is not None and rule.kind is Kind.POINTWISE and not mutated(user):
+                user.replace_input_with(node, node.args[0])
+
+
 def drop_unused(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         is_pure = node.op == "call_function" and rule_for(node.target) and not mutated(node)

@@ -262,6 +262,14 @@ def test_an_optimizer_step_matches_eager(kind):
     assert seen.fused["aten.copy_"] >= 3
 
 
+def test_small_updates_of_many_tensors_share_launches():
+    def f(weights, gradients):
+        torch._foreach_add_(weights, gradients, alpha=-0.5)
+
+    seen = same_as_eager(f, *([rand(6, seed=10 * k + i) for i in range(9)] for k in range(2)))
+    assert seen.graphs[0].launches == 2
+
+
 def test_cross_entropy_stores_nothing_but_the_gradient():
     def f(logits, target):
         return F.cross_entropy(logits.float(), target, ignore_index=3)
@@ -388,4 +396,7 @@ def test_a_higher_order_op_stays_with_pytorch():
 
 
 def test_a_constant_tensor_is_read():
-    same_as_eager(lambda x: x * torch.tensor([1.0, 2.0, 3.0], device=DEVICE), rand(2, 3))
+    def f(x):
+        return torch.where(x > 0, torch.tensor(0.5), torch.tensor([1.0, 2.0, 3.0], device=DEVICE))
+
+    same_as_eager(f, rand(2, 3))

@@ -1,0 +1,73 @@
+"""Joins small regions that do the same work on different tensors, as in an optimiser's step.
+
+Each would take less time than its launch. In one region, `segment` lets several share a kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from fuser.passes.tensor.segmentation.cost import LAUNCH
+from fuser.torch_backend.nodes import mutated, size_in_bytes, storage, value
+from fuser.torch_backend.regions import Region, Unit
+from fuser.torch_backend.roles import Roles
+
+SIZE = 8
+"""A batch is full or is not made, so that each kind of region compiles at most twice."""
+
+
+def batched(units: Sequence[Unit], roles: Roles) -> Iterator[Unit]:
+    for run in _independent_runs(units, roles):
+        alike: dict[Hashable, list[Region]] = {}
+        for unit in run:
+            if isinstance(unit, Region) and len(run) >= SIZE and _is_small(unit):
+                alike.setdefault(_kind(unit), []).append(unit)
+            else:
+                yield unit
+        for regions in alike.values():
+            whole = len(regions) - len(regions) % SIZE
+            yield from (_joined(regions[i : i + SIZE]) for i in range(0, whole, SIZE))
+            yield from regions[whole:]
+
+
+def _independent_runs(units: Sequence[Unit], roles: Roles) -> Iterator[list[Unit]]:
+    """Cuts the units into runs whose members may go in any order."""
+    run: list[Unit] = []
+    read: set[Hashable] = set()
+    written: set[Hashable] = set()
+    for unit in units:
+        if not isinstance(unit, Region):
+            yield from (run, [unit])
+            run, read, written = [], set(), set()
+            continue
+        reads = {storage(roles.root[x]) for x in unit.inputs}
+        writes = {
+            *map(storage, unit.outputs),
+            *(storage(x) for n in unit.steps for x in mutated(n)),
+        }
+        if reads & written or writes & read:
+            yield run
+            run, read, written = [], set(), set()
+        run.append(unit)
+        read |= reads
+        written |= writes
+    yield run
+
+
+def _is_small(region: Region) -> bool:
+    return sum(map(size_in_bytes, (*region.inputs, *region.outputs))) < LAUNCH
+
+
+def _kind(region: Region) -> Hashable:
+    results = [value(node) for node in (*region.inputs, region.steps[-1])]
+    places = [(getattr(x, "device", None), str(getattr(x, "shape", ""))) for x in results]
+    return (*(node.target for node in region.steps), *places)
+
+
+def _joined(regions: Sequence[Region]) -> Region:
+    """A value that one of them is given is not computed again for another."""
+    steps = dict.fromkeys(node for region in regions for node in region.steps)
+    inputs = dict.fromkeys(x for region in regions for x in region.inputs)
+    members = [node for region in regions for node in region.members]
+    outputs = [node for region in regions for node in region.outputs]
+    return Region(members, [*inputs], [node for node in steps if node not in inputs], outputs)
