@@ -212,7 +212,7 @@ class _Widening:
         copies = _copies(*ends, parts, target)
         for copy in copies:
             copy.via = target.via
-        ops = self._masked(copies, source.mask, [source, target], load.regular)
+        ops = self._masked(copies, load.mask, clone([source, target]), load.regular)
         self.before += guarded(load.guard, ops)
         replace(target, [])
         replace(source, [])
@@ -226,9 +226,8 @@ class _Widening:
         edges = all_of(part for part in conjuncts(mask) if v in part.vars)
         for copy in (op for op in wide if isinstance(op, CopyOp)):
             copy.mask = all_of([copy.mask, *(p for p in conjuncts(mask) if v not in p.vars)])
-        if (test := all_of([holds_for_all(edges, [v]), fits])) is TRUE:
-            return list(wide)
-        return guarded(test, wide, [ForOp(v, clone(by_lane), "unroll")])
+        test = all_of([holds_for_all(edges, [v]), fits])
+        return guarded(test, wide, [ForOp(v, by_lane, "unroll")])
 
     def _through_registers(self, window: Window) -> None:
         first, buffer = window.accesses[0], window.accesses[0].buffer
@@ -246,19 +245,17 @@ class _Widening:
             wide, fits = (
                 self._shifted(window, held) if shifts else (_copies(*ends, parts, first.op), TRUE)
             )
-            stores = [StoreOp(load.result, held, spot) for load, spot in spots.items()]
-            ops = self._masked(
-                wide, first.op.mask, [*spots, *stores], all_of([fits, first.regular])
-            )
+            by_lane = [op for a in window.accesses for op in _alone(a, held, spots[a.op])]
+            ops = self._masked(wide, first.mask, by_lane, all_of([fits, first.regular]))
             self.before += guarded(first.guard, ops)
-            for load, store in zip(spots, stores, strict=True):
-                store.drop_all_references()
-                load.properties.pop("mask", None)
         else:
             self.after += guarded(first.guard, _copies(ends[1], ends[0], parts, first.op))
-        for op, spot in spots.items():
+        for access in window.accesses:
+            op = access.op
             op.operands = [held if value is buffer else value for value in op.operands]
-            op.index = spot
+            op.index = spots[op]
+            if isinstance(op, LoadOp):
+                op.mask = access.lanes
 
     def _shifted(self, window: Window, held: SSAValue) -> tuple[Sequence[Op], Expr]:
         """Loads the aligned vectors around a window; and the test that those are in the array."""
@@ -285,6 +282,12 @@ class _Widening:
         pack = PackOp(held, ZERO, store.buffer, access.start, self.lanes)
         self.after[:0] = guarded(access.guard, [pack])
         replace(store, [StoreOp(wide, held, self.loop.var)])
+
+
+def _alone(access: Access, held: SSAValue, spot: Expr) -> list[Op]:
+    """One lane's load into registers."""
+    (load,) = clone([access.op])
+    return guarded(access.lanes, [load, StoreOp(load.result, held, spot)])
 
 
 def _copies(source: Place, target: Place, parts: Sequence[tuple[int, int]], of: Op) -> list[CopyOp]:

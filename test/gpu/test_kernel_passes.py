@@ -124,6 +124,17 @@ def test_interleaved_accesses_share_their_copies(run):
     assert run(lanes(2, body), x[..., ::-1], x=x).widths == [4, 4]
 
 
+@pytest.mark.parametrize("n", [128, 126])
+def test_lanes_that_take_turns_share_their_copies(run, n):
+    x, at = integers(n, most=99), "tid.x * 4 + v"
+    body = f"""%p = kernel.load %x[{at} + 1] if v mod 2 < 1 and {at} < {n}
+               %q = kernel.load %x[{at} - 1] if 0 < v mod 2 and {at} < {n}
+               %r = scalar.apply add(%p, %q)
+               kernel.store %r to %y[{at}]"""
+    expected = np.pad(x[np.arange(n) ^ 1], (0, 128 - n))
+    assert run(lanes(4, body), expected, x=x).widths == [4, 4]
+
+
 def test_an_update_in_place_is_vectorized(run):
     y = integers(128)
     assert run(lanes(4, negate("y[tid.x * 4 + v]", "y[tid.x * 4 + v]")), -y, y=y).widths == [4, 4]

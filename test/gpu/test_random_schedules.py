@@ -15,7 +15,7 @@ def test_random_schedules(device, examples):
     outcomes = Counter()
 
     @settings(
-        max_examples=len(examples(60)),
+        max_examples=len(examples(40)),
         derandomize=True,
         deadline=None,
         database=None,

@@ -14,6 +14,7 @@ from fuser.dialects.index import (
     Expr,
     Var,
     all_of,
+    conjuncts,
     divides,
     estimate,
     evaluate,
@@ -36,14 +37,17 @@ Place = tuple[SSAValue, Expr]
 
 @dataclass(frozen=True, eq=False)
 class Access:
-    """It runs where `guard` holds. If `regular` holds too, lane v touches `index`.
+    """It runs where `guard` holds, in the `lanes` that a condition on v alone picks.
 
-    That is `base + offsets[v]`. Under a mask, or where it is not regular, it may go `by_lane`.
+    If `regular` holds too, they touch `index`: `base` plus each of `offsets`. Where lanes differ on
+    the rest of a load's `mask`, or where it is not regular, it goes `by_lane`.
     """
 
     op: LoadOp | StoreOp
     buffer: SSAValue
     guard: Expr
+    lanes: Expr
+    mask: Expr
     regular: Expr
     index: Expr
     base: Expr
@@ -57,7 +61,8 @@ class Access:
     @property
     def is_run(self) -> bool:
         """Whether each lane has the element after that of the lane before."""
-        return all(offset == self.offsets[0] + v for v, offset in enumerate(self.offsets))
+        steps = {offset - v for v, offset in enumerate(self.offsets)}
+        return self.lanes is TRUE and len(steps) == 1
 
 
 @dataclass(frozen=True)
@@ -81,14 +86,8 @@ def accesses_in(loop: ForOp) -> list[Access]:
                 continue
             if loop.is_ancestor(op.buffer.owner) or any(e.vars & inner for e in op.exprs()):
                 continue
-            only_read = isinstance(op, LoadOp) and op.buffer not in written
-            index, regular = _unwrapped(op.index, v) if only_read else (op.index, TRUE)
-            first = substitute(index, {v: ZERO})
-            base = first - dict(first.terms).get(ONE, 0)
-            if (offset := index - base).vars <= {v}:
-                offsets = (int(evaluate(offset, {v.name: lane})) for lane in range(v.hi + 1))
-                by_lane = isinstance(op, LoadOp) and (v in op.mask.vars or regular is not TRUE)
-                yield Access(op, op.buffer, guard, regular, index, base, tuple(offsets), by_lane)
+            if access := _access(op, v, guard, op.buffer not in written):
+                yield access
 
     found, ops = list(visit(loop.body, TRUE)), walk(loop, MemoryOp)
     for buffer in written:
@@ -96,6 +95,21 @@ def accesses_in(loop: ForOp) -> list[Access]:
         if len(own) != sum(buffer in op.operands for op in ops) or _is_carried(own):
             found = [access for access in found if access.buffer is not buffer]
     return found
+
+
+def _access(op: LoadOp | StoreOp, v: Var, guard: Expr, only_read: bool) -> Access | None:
+    parts = conjuncts(op.mask) if isinstance(op, LoadOp) else ()
+    lanes = all_of(part for part in parts if only_read and part.vars == {v})
+    mask = all_of(part for part in parts if not only_read or part.vars != {v})
+    index, regular = _unwrapped(op.index, v) if only_read else (op.index, TRUE)
+    first = substitute(index, {v: ZERO})
+    base = first - dict(first.terms).get(ONE, 0)
+    active = [point for lane in range(v.hi + 1) if evaluate(lanes, point := {v.name: lane})]
+    if not active or not (offset := index - base).vars <= {v}:
+        return None
+    offsets = tuple(int(evaluate(offset, point)) for point in active)
+    by_lane = v in mask.vars or regular is not TRUE
+    return Access(op, op.buffer, guard, lanes, mask, regular, index, base, offsets, by_lane)
 
 
 def _unwrapped(index: Expr, v: Var) -> tuple[Expr, Expr]:
@@ -136,8 +150,7 @@ def windows_of(accesses: Sequence[Access]) -> Iterator[Window]:
     """Accesses that interleave share a window: `x[2 * v]` and `x[2 * v + 1]` leave no gap."""
     groups: dict[object, list[Access]] = {}
     for a in accesses:
-        mask = a.op.mask if isinstance(a.op, LoadOp) else None
-        groups.setdefault((a.buffer, a.base, a.guard, a.regular, mask), []).append(a)
+        groups.setdefault((a.buffer, a.base, a.guard, a.regular, a.mask, type(a.op)), []).append(a)
     for group in groups.values():
         clusters: list[list[Access]] = []
         for access in sorted(group, key=lambda a: min(a.offsets)):
