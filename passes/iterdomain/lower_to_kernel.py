@@ -207,14 +207,20 @@ class _Lowering:
     def _choose_owner(self, stage: Stage, kinds: list[str], in_scope: set[Stage]) -> Var | None:
         """A flag for the one block that goes on with the result; None if all of them need it."""
         downstream = self._downstream(stage)
+        # Serial reductions over the same blocks end in the same block, and in the same cluster.
+        # Any other ends where it happens to, for each rank of a cluster apart.
+        exchanges = set(BLOCK_KINDS) if stage.serial else {*BLOCK_KINDS, "cluster"}
+        elsewhere = {
+            consumer
+            for source in self.storage
+            if source is not stage and (blocks := set(_spanned(source)) & set(BLOCK_KINDS))
+            if not (stage.serial and source.serial and blocks == set(kinds))
+            for consumer in self._downstream(source)
+        }
         for other in downstream:
-            waits = any(kind in BLOCK_KINDS for kind in _spanned(other))
+            waits = not exchanges.isdisjoint(_spanned(other))
             spreads = not set(kinds).isdisjoint(other.bindings)
-            sources = (
-                s for s in self.storage if s is not stage and set(_spanned(s)) & set(BLOCK_KINDS)
-            )
-            joins = any(other in self._downstream(source) for source in sources)
-            if waits or spreads or joins or other not in in_scope:
+            if waits or spreads or other in elsewhere or other not in in_scope:
                 if stage.serial:
                     problem = (
                         f'leaves its result in one block, where stage "{other.label}" cannot use it'

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from fuser.dialects.errors import FuserError, ScheduleError
 from fuser.dialects.index import ONE, ZERO, Var
 from fuser.dialects.iterdomain.stages import Loop
 from fuser.dialects.op import Op, walk
@@ -17,6 +19,7 @@ from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.functions import save, schedules
 from fuser.passes.iterdomain.schedule import Schedule
 from fuser.passes.iterdomain.stage import Stage
+from fuser.passes.iterdomain.values import Value
 
 
 @dataclass(frozen=True)
@@ -30,28 +33,83 @@ class ManualSchedule(ModulePass):
             if calls and calls[0].callee == function.sym_name:
                 given = [not isinstance(arg.owner, Op) for arg in calls[0].args]
                 schedule.inputs = [a for a, g in zip(schedule.arguments, given, strict=True) if g]
-                _present(schedule)
+                attached = _present(schedule)
+                plain = _copies_of_tags(schedule)
                 schedule.author = "manual"
-                self.plan(schedule)
+                self._run_plan(schedule)
+                attached += [s for s, state in plain.items() if (s.loops, s.producers) == state]
                 schedule.settle()
+                for output in attached:
+                    _attach(output)
                 save(function, schedule)
 
+    def _run_plan(self, schedule: Schedule) -> None:
+        try:
+            self.plan(schedule)
+        except FuserError:
+            raise
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)[1:]
+            where = f"{frames[0].filename}:{frames[0].lineno}" if frames else ""
+            message = f"the schedule raised {type(error).__name__}: {error}"
+            raise ScheduleError(message, where) from error
 
-def _present(schedule: Schedule) -> None:
-    """Gives arguments the axes of their readers, and lets a reduction stand for its finisher."""
+
+def _present(schedule: Schedule) -> list[Stage]:
+    """Gives arguments the axes of their readers, and lets a reduction stand for its finisher.
+
+    Returns the outputs that a reduction stands for although other stages read it too.
+    """
     for argument in schedule.inputs:
         _borrow_axes(argument)
-    shown = {stage: stage for stage in schedule.stages}
+    shown, attached = {stage: stage for stage in schedule.stages}, []
     for reduction in schedule.reductions:
         consumers = schedule.consumers(reduction)
-        if len(consumers) == 1 and _finishes(consumers[0], reduction):
-            reduction.finisher = finisher = consumers[0]
-            finisher.substitute({a: ZERO for a in finisher.domain if a not in reduction.keeps})
-            finisher.domain = reduction.keeps
-            reduction.label, finisher.label = finisher.label, f"{finisher.label}_result"
-            _keep_only(finisher, reduction.keeps)
-            shown[finisher] = reduction
+        finishers = [stage for stage in consumers if _finishes(stage, reduction)]
+        if not finishers:
+            continue
+        finisher = min(finishers, key=lambda stage: bool(stage.writes))  # A tag, if there is one.
+        shown[finisher] = reduction
+        if finisher.writes and len(consumers) > 1:
+            attached.append(finisher)
+            continue
+        _take_axes(finisher, reduction)
+        _pass_on(reduction, finisher)
+        reduction.finisher = finisher
+        reduction.label, finisher.label = finisher.label, f"{finisher.label}_result"
     schedule.outputs = [shown[stage] for stage in schedule.stages if stage.writes]
+    return attached
+
+
+def _pass_on(reduction: Stage, finisher: Stage) -> None:
+    """Makes the other readers of `reduction` find its values in `finisher`."""
+    schedule, offset = reduction.schedule, len(finisher.values)
+    if others := [stage for stage in schedule.consumers(reduction) if stage is not finisher]:
+        finisher.values = [*finisher.values, *reduction.read_all()]
+        for reader in others:
+            reader.redirect(reduction, finisher, offset)
+        schedule.stages.remove(finisher)
+        schedule.stages.insert(schedule.stages.index(reduction) + 1, finisher)
+
+
+def _copies_of_tags(schedule: Schedule) -> dict[Stage, tuple[tuple[Loop, ...], list[Stage]]]:
+    """The outputs that only store another stage, each with its loops and producers as they are."""
+    return {
+        stage: (stage.loops, stage.producers)
+        for stage in schedule.outputs
+        if stage.is_copy and stage.producers
+    }
+
+
+def _attach(output: Stage) -> None:
+    """Runs an output that has no schedule of its own in the loops of the stage that it stores."""
+    source, *others = output.producers
+    if not others and _finishes(output, source):
+        depth = source.depth
+        _take_axes(output, source)
+        output.follow(source)
+        if source.memory != "local" or output.schedule.consumers(source) != [output]:
+            source.depth = depth
 
 
 def _borrow_axes(argument: Stage) -> None:
@@ -69,33 +127,42 @@ def _borrow_axes(argument: Stage) -> None:
     argument.loops = tuple(map(Loop, axes))
 
 
-def _finishes(stage: Stage, reduction: Stage) -> bool:
-    """Whether `stage` is just the reduction's result: cast, divided by a count, or with more 1s."""
+def _finishes(stage: Stage, source: Stage) -> bool:
+    """Whether `stage` is just `source`: cast, scaled as a mean is, a root, or with more 1s."""
 
     def long(axes: tuple[Var, ...]) -> set[Var]:
         return {axis for axis in axes if axis.extent is not ONE}
 
-    if stage.reducers or long(stage.domain) != long(reduction.keeps):
+    if stage.reducers or long(stage.domain) != long(source.keeps):
         return False
+    derived: set[Value] = set()
     for node in values.postorder([*stage.values, *stage.writes]):
         if node.op == "read":
-            pairs = zip(node.index, reduction.keeps, strict=False)
-            if node.source is not reduction or any(
+            pairs = zip(node.index, source.keeps, strict=False)
+            if node.source is not source or any(
                 e is not a and a.extent is not ONE for e, a in pairs
             ):
                 return False
-        elif node.op == "apply" and node.detail != "div":
-            return False
+        elif derived.isdisjoint(node.args):
+            continue
+        elif node.op == "apply":
+            # A division by a constant arrives as fma(x, high, x * low).
+            scales = node.detail == "fma" and node.args[2] in derived
+            if not scales and node.detail not in ("div", "mul", "sqrt"):
+                return False
+        derived.add(node)
     return True
 
 
-def _keep_only(stage: Stage, keeps: tuple[Var, ...]) -> None:
-    """Changes the axes that index a stage to `keeps`, which differ only in those of extent 1."""
+def _take_axes(stage: Stage, source: Stage) -> None:
+    """Gives a stage the kept axes of `source`, which differ only in those of extent 1."""
+    stage.substitute({axis: ZERO for axis in stage.domain if axis not in source.keeps})
     for reader in stage.schedule.consumers(stage):
         shorter = {}
         for read in reader.reads:
             if read.source is stage:
                 at = dict(zip(stage.keeps, read.index, strict=True))
-                shorter[read] = read.with_(index=tuple(at.get(axis, ZERO) for axis in keeps))
+                shorter[read] = read.with_(index=tuple(at.get(a, ZERO) for a in source.keeps))
         reader.replace(shorter)
-    stage.keeps, stage.loops = keeps, tuple(map(Loop, keeps))
+    stage.domain = stage.keeps = source.keeps
+    stage.loops = tuple(map(Loop, source.keeps))

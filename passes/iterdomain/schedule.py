@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from numbers import Integral
 
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import ONE, ZERO, Var
@@ -95,8 +96,9 @@ class Schedule:
 
         A negative position counts from the end: -1 is inside all loops.
         """
+        self._check_own([reference])
         count = len(reference.loops)
-        if not isinstance(position, int) or not -count - 1 <= position <= count:
+        if not isinstance(position, Integral) or not -count - 1 <= position <= count:
             raise reference.error(f"has no position {position!r}; use 0 to {count}")
         outer = {loop.axis for loop in reference.loops[: position % (count + 1)]}
         for stage in self.stages:
@@ -226,11 +228,15 @@ class Schedule:
             visit(stage)
         self.stages = list(ordered)
 
-    def _chosen(self, reference: Stage, stages: Iterable[Stage] | None) -> list[Stage]:
-        chosen = list(self.stages if stages is None else stages)
-        for stage in (reference, *chosen):
+    def _check_own(self, stages: Iterable[Stage]) -> None:
+        for stage in stages:
             if not isinstance(stage, Stage) or stage.schedule is not self:
                 raise ScheduleError(f"{stage!r} is not a stage of this schedule")
+
+    def _chosen(self, reference: Stage, stages: Iterable[Stage] | None) -> list[Stage]:
+        stages = self.stages if stages is None else stages
+        chosen = list(stages) if isinstance(stages, Iterable) else [stages]
+        self._check_own([reference, *chosen])
         skipped = [reference, *(stage.finisher for stage in self.stages)]
         return [stage for stage in self.stages if stage in chosen and stage not in skipped]
 

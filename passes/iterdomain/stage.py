@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import TYPE_CHECKING
 
 from fuser.dialects.dtypes import DType
@@ -27,6 +28,9 @@ from fuser.passes.iterdomain.values import Value
 
 if TYPE_CHECKING:
     from fuser.passes.iterdomain.schedule import Schedule
+
+_LARGEST_FACTOR = 1 << 40
+"""More than any array has elements, and far from where an index wraps around."""
 
 
 @dataclass(eq=False, repr=False)
@@ -74,6 +78,8 @@ class Stage:
             raise self.error(f"cannot be split by {factor!r}; give a positive integer", at)
         if expr(factor).lo < 1:
             raise self.error(f"cannot be split by {factor}; give a positive integer", at)
+        if expr(factor).lo > _LARGEST_FACTOR:
+            raise self.error(f"cannot be split by {factor}; {_LARGEST_FACTOR} is the most", at)
         split = self.schedule.axes.split(self.loops[at].axis, expr(factor), not inner, shift)
         return self._replace_loops(at, 1, split)
 
@@ -97,10 +103,10 @@ class Stage:
 
     def reorder(self, order: Sequence[int]) -> Stage:
         """Puts the axes in `order`, which reads like that of `np.transpose`."""
-        places = [self._position(axis) for axis in order]
+        places = self._positions(order, "reorder")
         if sorted(places) != list(range(len(self.loops))):
             raise self.error(
-                f"the order {list(order)} must name each of its {len(self.loops)} axes once"
+                f"the order {places} must name each of its {len(self.loops)} axes once"
             )
         self.loops = tuple(self.loops[at] for at in places)
         return self
@@ -130,7 +136,7 @@ class Stage:
         `padding` elements follow each run of the last axis. `swizzle` is TMA's, in bytes.
         """
         self._choose("swizzle", swizzle, (0, 32, 64, 128))
-        self.layout = tuple(self.loops[self._position(axis)].axis for axis in axes)
+        self.layout = tuple(self.loops[at].axis for at in self._positions(axes, "set_layout"))
         self.padding, self.swizzle_bytes = max(operator.index(padding), 0), swizzle
         return self
 
@@ -138,9 +144,9 @@ class Stage:
         """Computes this stage `stages - 1` turns ahead in the innermost loop that it shares."""
         if not self.values or self.reducers:
             raise self.error("cannot be a circular buffer; use cache_after, and buffer the cache")
-        if not isinstance(stages, int) or not 2 <= stages <= MAX_STAGES:
+        if not isinstance(stages, Integral) or not 2 <= stages <= MAX_STAGES:
             raise self.error(f"a circular buffer has 2 to {MAX_STAGES} stages, not {stages!r}")
-        self.buffers, self.specialized = stages, warp_specialized
+        self.buffers, self.specialized = int(stages), warp_specialized
         return self
 
     def serialize_grid_reduction(self) -> Stage:
@@ -178,7 +184,7 @@ class Stage:
 
     def rfactor(self, axes: Sequence[int]) -> Stage:
         """Reduces the given axes first, in a new stage with the same loops and bindings."""
-        places = {self._position(axis) for axis in ([axes] if isinstance(axes, int) else axes)}
+        places = self._positions(axes, "rfactor")
         kept = self.kept_loops
         for at in places:
             if self.loops[at] in kept:
@@ -260,13 +266,18 @@ class Stage:
             reader.redirect(self, cache)
         return cache
 
-    def redirect(self, old: Stage, new: Stage) -> None:
-        """Reads `new` wherever this stage read `old`."""
-        self.rewrite(lambda v: v.with_(source=new) if v.op == "read" and v.source is old else v)
+    def redirect(self, old: Stage, new: Stage, offset: int = 0) -> None:
+        """Reads `new`, from its value number `offset` on, wherever this stage read `old`."""
+
+        def change(v: Value) -> Value:
+            moves = v.op == "read" and v.source is old
+            return v.with_(source=new, detail=v.detail + offset) if moves else v
+
+        self.rewrite(change)
 
     def follow(self, reduction: Stage) -> None:
         """Runs in the kept loops of `reduction`, as soon as each result is there."""
-        plain = {"mma": "unroll", "matrix": "unroll"}
+        plain = dict.fromkeys(("bulk", "mma", "matrix"), "unroll")
         self.loops = tuple(Loop(axis, plain.get(kind, kind)) for axis, kind in reduction.kept_loops)
         self.depth = reduction.depth
         if self.depth < MOST:
@@ -304,6 +315,14 @@ class Stage:
             have = f"use 0 to {count - 1}, or count from -1" if count else "it has none"
             raise self.error(f"has no axis {axis!r}; {have}: {self!r}")
         return operator.index(axis) % count
+
+    def _positions(self, axes: Sequence[int], primitive: str) -> list[int]:
+        if isinstance(axes, Mapping):
+            raise self.error(f"{primitive} takes a list of axes, not the mapping {axes!r}")
+        places = [self._position(axis) for axis in (axes if isinstance(axes, Iterable) else [axes])]
+        if len(set(places)) < len(places):
+            raise self.error(f"{primitive} must name each axis only once, not {places}")
+        return places
 
     def _free_axis(self, axis: int, done: str) -> int:
         at = self._position(axis)
