@@ -1,7 +1,7 @@
 """Afterwards there is no `tensor.scan`.
 
-An axis is cut into blocks. An element is a masked reduction over its own block, combined with the
-reduction of all earlier blocks, which is a shorter scan.
+An axis is cut into blocks. An element is one of the running results of its own block, which is
+elementwise work, combined with the reduction of all earlier blocks, which is a shorter scan.
 
     y[i] = sum(x[j] for j <= i)  ->  totals[p] = sum(x[p * BLOCK + j] for j < BLOCK)
                                      p, q = divmod(i, BLOCK)
@@ -17,7 +17,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from fuser.dialects.dtypes import I32, Number
+from fuser.dialects.dtypes import Number
 from fuser.dialects.index import ONE, Expr, ceildiv
 from fuser.dialects.reducers import REDUCERS
 from fuser.dialects.tensor.builder import Builder, shape_of
@@ -44,10 +44,17 @@ def _expand(b: Builder, op: ScanOp) -> SSAValue:
     padded = _pad(b, op.source, axis, 0, count * block - length, identity)
     blocks = b.reshape(padded, [*head, count, block, *tail])
 
-    square: list[Expr | int] = [*head, count, block, block, *tail]
-    row, column = (b.cast(b.iota(square, axis + i), I32) for i in (1, 2))
-    terms = b.map("where", b.map("le", column, row), _repeat(b, blocks, axis, block), identity)
-    (within,) = b.reduce(op.reducer, _join(b, terms, axis, length), [axis + 1])
+    def column(q: int) -> SSAValue:
+        starts = [q * (a == axis + 1) for a in range(len(shape) + 1)]
+        part = b.slice(blocks, starts, [1] * len(starts), [*head, count, 1, *tail])
+        return b.reshape(part, [*head, count, *tail])
+
+    place, running = b.iota([*head, count, block, *tail], axis + 1), column(0)
+    chosen = _repeat(b, running, axis, block)
+    for q in range(1, block):
+        running = b.map(reducer.folds[0], running, column(q))
+        chosen = b.map("where", b.map("eq", place, q), _repeat(b, running, axis, block), chosen)
+    within = _join(b, chosen, axis, length)
     if length.hi <= block:
         return within
     (totals,) = b.reduce(op.reducer, blocks, [axis + 1])

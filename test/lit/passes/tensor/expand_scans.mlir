@@ -1,10 +1,9 @@
 // RUN: fuser-opt %s --expand-scans | FileCheck %s
 
 // CHECK-LABEL: @short(
-// CHECK: tensor.map le(
-// CHECK: tensor.constant -inf
-// CHECK: %y = tensor.reduce max(
-// CHECK-NEXT: tensor.return (%y)
+// CHECK-COUNT-15: tensor.map max(
+// CHECK-NOT: tensor.reduce
+// CHECK: tensor.return (%y)
 tensor.func @short(%x: !tensor.array<[5, 16], f32>) {
   %y = tensor.scan max %x along 1
   tensor.return (%y)
@@ -13,7 +12,7 @@ tensor.func @short(%x: !tensor.array<[5, 16], f32>) {
 // Within each block, the totals of the blocks, and a scan of those.
 // CHECK-LABEL: @long(
 // CHECK: tensor.pad %v before [0] after [12] with 0
-// CHECK-COUNT-3: tensor.reduce sum
+// CHECK: tensor.reduce sum
 // CHECK-NOT: tensor.scan
 // CHECK: %z = tensor.map add(
 tensor.func @long(%v: !tensor.array<[100], i64>) {
