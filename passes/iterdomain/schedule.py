@@ -94,7 +94,8 @@ class Schedule:
     def inline_at(self, reference: Stage, position: int) -> None:
         """Computes each stage inside the first `position` loops of `reference`, as far as it can.
 
-        A negative position counts from the end: -1 is inside all loops.
+        A negative position counts from the end: -1 is inside all loops. A stage that an earlier
+        call has put deeper stays there.
         """
         self._check_own([reference])
         count = len(reference.loops)
@@ -103,7 +104,8 @@ class Schedule:
         outer = {loop.axis for loop in reference.loops[: position % (count + 1)]}
         for stage in self.stages:
             inside = [loop.axis in outer for loop in stage.loops]
-            stage.depth = [*inside, False].index(False)
+            earlier = 0 if stage.depth == MOST else stage.depth
+            stage.depth = max(earlier, [*inside, False].index(False))
 
     def inline_most(self) -> None:
         """Computes each stage as deep inside its consumers' loops as is legal.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from fuser.dialects.dtypes import DType
 from fuser.dialects.errors import ScheduleError
-from fuser.dialects.index import ONE, TRUE, ZERO, Expr, Var, expr
+from fuser.dialects.index import ONE, TRUE, Expr, Var, expr
 from fuser.dialects.iterdomain.axes import Transform
 from fuser.dialects.iterdomain.stages import (
     BLOCK_KINDS,
@@ -69,7 +69,9 @@ class Stage:
 
     # Primitives that change this stage and return it.
 
-    def split(self, axis: int, factor: int | Expr, inner: bool = True, shift: Expr = ZERO) -> Stage:
+    def split(
+        self, axis: int, factor: int | Expr, inner: bool = True, shift: int | Expr = 0
+    ) -> Stage:
         """Makes an axis two. The inner one has extent `factor`; with `inner=False`, the outer."""
         at = self._free_axis(axis, "split")
         if isinstance(factor, bool) or not (
@@ -80,7 +82,9 @@ class Stage:
             raise self.error(f"cannot be split by {factor}; give a positive integer", at)
         if expr(factor).lo > _LARGEST_FACTOR:
             raise self.error(f"cannot be split by {factor}; {_LARGEST_FACTOR} is the most", at)
-        split = self.schedule.axes.split(self.loops[at].axis, expr(factor), not inner, shift)
+        if not 0 <= expr(shift).lo <= expr(shift).hi < expr(factor).lo:
+            raise self.error(f"cannot be shifted by {shift}; stay from 0 to below the factor", at)
+        split = self.schedule.axes.split(self.loops[at].axis, expr(factor), not inner, expr(shift))
         return self._replace_loops(at, 1, split)
 
     def merge(self, axis: int) -> Stage:

@@ -92,6 +92,26 @@ def test_a_returned_tag_is_written_from_its_own_loops(fn, memory):
     assert launch(lowered) == (6, 32)
 
 
+def test_inline_at_keeps_what_an_earlier_call_inlined():
+    def plan(s):
+        tile = s.inputs[0].cache_after("shared").circular_buffer(2)
+        total = s.outputs[0].cache_before()
+        s.transform_like(total.split(1, 32))
+        s.parallelize_like(bind(total, "BIDx", "serial", "TIDx"))
+        s.inline_at(total, 2)
+        s.inline_at(s.outputs[0], 1)
+        assert tile.depth == 2
+
+    check(lambda x: x.sum(1), randn(6, 100), schedule=plan, reduction=100)
+
+
+def test_a_split_shifted_by_a_number():
+    def plan(s):
+        s.outputs[0].split(1, 4, shift=3)
+
+    check(lambda x: x.sum(1), randn(6, 10), schedule=plan, reduction=10)
+
+
 def test_two_serial_reductions_end_in_one_block():
     def plan(s):
         for stage in s.reductions:
@@ -125,6 +145,7 @@ def test_a_cluster_sums_what_the_grid_has_summed(serial):
         (lambda s: s.outputs[0].rfactor(None), "has no axis None"),
         (lambda s: s.outputs[0].split(0, 2**70), "is the most"),
         (lambda s: s.inputs[0].cache_after("shared").set_layout([0, 1, 1]), "only once"),
+        (lambda s: s.outputs[0].split(1, 4, shift=4), "cannot be shifted by 4"),
         (lambda s: s.inline_at("output", 1), "is not a stage"),
         (lambda s: s.inputs[1], r"test_manual_stages.py:\d+: the schedule raised IndexError"),
     ],
