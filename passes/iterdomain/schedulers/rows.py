@@ -20,7 +20,6 @@ from fuser.passes.iterdomain.schedulers.accesses import (
 )
 from fuser.passes.iterdomain.stage import Stage
 
-
 _MAX_STATE = 128
 """Bytes of all the reductions that one launch does, for each row or column."""
 

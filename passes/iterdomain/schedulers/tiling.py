@@ -162,8 +162,10 @@ class _Chooser:
         """Spreads each of `tiles` over blocks that leave partial results for a later launch."""
         t, rows = self.tiling, self.rows
         shares = min(self.bytes // self.knobs.share, MAX_GRID[1] // 2)
-        blocks = max(self.enough // (threads * t.rows), shares)
-        t.cluster, t.parts = 1, min(_ceil(blocks, tiles), _ceil(self.steps, threads * self.unroll))
+        wave = self.enough // (threads * t.rows)
+        # A second wave of only a few blocks would leave the device idle.
+        parts = _ceil(shares, tiles) if 2 * shares > 3 * wave else max(wave // tiles, 1)
+        t.cluster, t.parts = 1, min(parts, _ceil(self.steps, threads * self.unroll))
         if len(rows.levels) > 1:  # Each block of the later launch reads all parts of its tile.
             state = sum(map(state_bytes, rows.levels[0]))
             ratio = self.steps * self.loaded / (state * (1 if rows.inner else t.vector))
@@ -219,19 +221,14 @@ class _Chooser:
         if t.shift is not ZERO:
             self._shape_block(knobs.threads, max(ways // t.vector, 1), WARP)
             self._cut_into_parts(_ceil(self.count, t.rows), t.threads)
-            t.parts = _ceil(t.parts, t.vector) * t.vector
+            t.parts = max(t.parts // t.vector, 1) * t.vector
         elif is_large and len(self.rows.levels) == 1 and ways > knobs.threads // WARP:
             self._shape_block(knobs.threads, ways, WARP)
-            if self.count * t.threads < 0.9 * self.enough or self.bytes > 4 * knobs.share * _ceil(
-                self.count, t.rows
-            ):
-                self._cut_into_parts(_ceil(self.count, t.rows), t.threads)
+            self._cut_into_parts(_ceil(self.count, t.rows), t.threads)
+            if t.parts <= self.most_cluster // 2:
+                t.cluster, t.parts = t.parts, 1
         else:
-            if (
-                self.most_cluster * 2 * knobs.held
-                < held * line
-                <= self.most_cluster * 4 * knobs.held
-            ):
+            if 2 < held * line / (self.most_cluster * knobs.held) <= 4:  # Then half fits on chip.
                 line //= 2
             self._shape_block(knobs.threads, ways, line)
             tiles, rest = _ceil(self.count, t.rows), max(ways // power_of_two(t.threads), 1)
