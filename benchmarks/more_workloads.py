@@ -58,7 +58,7 @@ def mix_experts(x, weight):
 
 
 def argmax_rows(x):
-    return x.argmax(-1)
+    return x.argmax(-1).float()
 
 
 def matvec(a, v):
