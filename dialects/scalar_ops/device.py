@@ -37,6 +37,13 @@ $T fuser_max_$N($T a, $T b) { return a > b || a != a ? a : b; }
 
 $T fuser_min_$N($T a, $T b) { return a < b || a != a ? a : b; }
 
+$T fuser_opaque_$N($T a) {
+  // The ptxas of CUDA 13.0 drops the negation when it fuses max(max(x, -x), y).
+  int r;
+  asm("prmt.b32 %0, %1, 0, 0x3210;" : "=r"(r) : "r"((int)a));
+  return r;
+}
+
 $T fuser_abs_$N($T a) { return a < 0 ? ($T)(0 - ($U)a) : a; }
 
 $T fuser_sign_$N($T a) { return a != a ? a : ($T)((a > 0) - (a < 0)); }

@@ -21,7 +21,12 @@ def _arithmetic(name: str, numpy: _Meaning, sign: str, **on_bool: str) -> Entry:
 
 def _extreme(name: str, numpy: _Meaning, on_bool: str) -> Entry:
     call = "({0}, {1})"
-    forms = {"b": on_bool, "f32": f"fuser_{name}_nan{call}", "i u f": f"fuser_{name}_$N{call}"}
+    forms = {
+        "b": on_bool,
+        "f32": f"fuser_{name}_nan{call}",
+        "i16 i32": f"fuser_{name}_$N(fuser_opaque_$N({{0}}), fuser_opaque_$N({{1}}))",
+        "i u f": f"fuser_{name}_$N{call}",
+    }
     return Entry(name, 2, numpy, forms)
 
 
@@ -58,7 +63,16 @@ ENTRIES = (
     _arithmetic("sub", np.subtract, "-"),
     _arithmetic("mul", np.multiply, "*", b="{0} && {1}"),
     Entry("div", 2, np.divide, {"f": "{0} / {1}"}),
-    Entry("neg", 1, np.negative, {"f": "-({0})", "i u": "($T)(0 - ($U){0})"}),
+    Entry(
+        "neg",
+        1,
+        np.negative,
+        {
+            "f": "-({0})",
+            "i16 i32": "fuser_opaque_$N(($T)(0 - ($U){0}))",
+            "i u": "($T)(0 - ($U){0})",
+        },
+    ),
     Entry("abs", 1, np.abs, {"f": "fabs$F({0})", "i": "fuser_abs_$N({0})", "b u": "{0}"}),
     Entry("sign", 1, np.sign, {"i f": "fuser_sign_$N({0})", "u": "($T)({0} != 0)"}),
     Entry(

@@ -258,6 +258,20 @@ def test_grid_reductions_on_two_streams_and_in_a_graph():
         torch.testing.assert_close(results, (x.amax(0), x.sum(0)))
 
 
+@pytest.mark.parametrize("dtype", [np.int16, np.int32])
+def test_a_maximum_of_a_value_and_its_negation(dtype):
+    """The ptxas of CUDA 13.0 would drop the negation from a three-way maximum."""
+
+    def extremes(x, y):
+        size = np.where(x > -x, x, -x)
+        by_where = np.where(size > y, size, y)
+        return np.maximum(np.maximum(x, -x), y), np.minimum(y, np.minimum(x * -1, x)), by_where
+
+    x = np.arange(-16, 16, dtype=dtype)
+    lowered = check(extremes, x, x % 5, schedule=lambda s: None)
+    assert "fuser_opaque" in lowered.cuda
+
+
 # The simulator catches a pipeline that lacks a pass.
 
 
