@@ -91,6 +91,11 @@ def test_split_k_gives_the_same_bits_each_time(device):
         np.testing.assert_array_equal(fused(a, b), first)
 
 
+def test_few_rows_become_the_columns_of_wgmma(device):
+    a, b = pair(16, 256, 2048)
+    assert "kernel.wgmma 16 of %b" in exact(matmul, a, b, device=device)
+
+
 def test_a_long_k_is_split_unasked():
     a, b = (np.empty(shape, F16) for shape in [(256, 65536), (65536, 256)])
     ir = fuser.jit(matmul, device="sim").lower(a, b).ir("iterdomain")

@@ -33,8 +33,10 @@ ROOMY = 128
 """An epilogue of more ops than that needs registers, and leaves this many to the accumulators."""
 
 # Cycles of a multiprocessor, fitted to what benchmarks/matmul_sweep.py measures on an H100.
-DEVICE_BYTES = 1700
+DEVICE_BYTES = 1800
 """Bytes that device memory moves in a cycle."""
+REREAD = 0.04
+"""The share of that which a byte takes if it comes from L2."""
 LINE_CYCLES = 1.8
 """For TMA to load a piece of a row that lies in one line of L2."""
 ZERO_CYCLES = 4.8
@@ -99,7 +101,7 @@ class _Model:
         self.depth = sum(self.depths) // len(self.depths)
         results = [v for stage in problem.epilogue for v in (*stage.values, *stage.writes)]
         self.is_heavy = len(values.postorder(results)) > LIGHT_EPILOGUE
-        self.shares: dict[tuple[Tile, bool], tuple[int, int]] = {}
+        self.shares: dict[tuple[Tile, bool], tuple[int, float]] = {}
 
     @functools.cached_property
     def best(self) -> Choice:
@@ -112,6 +114,8 @@ class _Model:
             whole = Choice(tile, cluster, 1, finish)
             idle = self.clusters(whole) // self.tiles(whole) if len(self.depths) == 1 else 1
             most = min(idle, self.depth // (4 * tile[2]))
+            if cluster != (1, 1) and not options.cluster:  # Measured: with a split, it only costs.
+                most = 1
             for parts in (
                 [options.split_k] if options.split_k else sorted({1, most // 2, most} - {0})
             ):
@@ -156,22 +160,19 @@ class _Model:
         return max(self.multiprocessors // max(choice.cluster), 1)
 
     def cycles(self, choice: Choice) -> float:
-        (m, n, k), parts, footprint = choice.tile, choice.split_k, self.footprint
+        k, parts, footprint = choice.tile[2], choice.split_k, self.footprint
         if (key := (choice.tile, parts == 1)) not in self.shares:
-            self.shares[key] = footprint.share_out(key[0], self.options.stages, self.moves(choice))[
-                :2
-            ]
-        stages, strip = self.shares[key]
-        storing = DIRECT_CYCLES * m * n * footprint.matmuls
-        if footprint.stores and parts == 1:
-            storing = STORE_CYCLES * m * n + STRIP * m * n / (teams(m) * MMA_M * strip)
+            self.shares[key] = self._stages_and_storing(choice)
+        stages, storing = self.shares[key]
         steps = _ceil(_ceil(self.depth, k), parts)
         work = self.tiles(choice) * parts / self.clusters(choice)
         turns = math.ceil(work)
         working = turns * steps * self._step(choice, stages) + (turns - 1) * storing
         working *= 1 - IDLE * (1 - work / turns) * (turns > 1)
         read = sum(self.sides[operand.across] for operand in footprint.operands) * self.depth
-        streaming = 2 * self.batch * read / DEVICE_BYTES
+        blocks = self.tiles(choice) * max(choice.cluster)
+        tiled = sum(choice.tile[x.across] for x in footprint.operands)
+        streaming = 2 * (self.batch * read + REREAD * blocks * tiled * self.depth) / DEVICE_BYTES
         total: float = (working**8 + streaming**8) ** (1 / 8) + START + storing
         total += CLUSTER_START * (choice.cluster != (1, 1))
         if parts == 1:
@@ -179,6 +180,16 @@ class _Model:
         if choice.finish == "serial":
             return total + parts * (TURN + storing)
         return total + LAUNCH + 4 * parts * self.batch * math.prod(self.sides) / DEVICE_BYTES
+
+    def _stages_and_storing(self, choice: Choice) -> tuple[int, float]:
+        """How deep the ring is, and the cycles of a tile's epilogue."""
+        (m, n, _), footprint, moves = choice.tile, self.footprint, self.moves(choice)
+        stages, strip, slots = footprint.share_out(choice.tile, self.options.stages, moves)
+        if footprint.stores.keys().isdisjoint(moves):
+            return stages, DIRECT_CYCLES * m * n * footprint.matmuls
+        unserved = sum(rows and access not in slots for access, (_, rows) in moves.items())
+        strips = m * n / (teams(m) * MMA_M * strip)
+        return stages, (STORE_CYCLES + DIRECT_CYCLES * unserved) * m * n + STRIP * strips
 
     def _step(self, choice: Choice, stages: int) -> float:
         """The cycles of one tile of K."""
