@@ -49,9 +49,21 @@ _FOREACH = """
 @functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
     stock = aot.stock_decompositions(*(getattr(aten, name) for name in _ALSO.split()))
+
+    def packet_of(op: Any) -> Any:
+        return getattr(op, "overloadpacket", op)
+
     dropped = {getattr(aten, name) for name in (_NEVER + _WHOLE).split()}
-    kept = {op: f for op, f in stock.items() if getattr(op, "overloadpacket", op) not in dropped}
-    return kept | _OWN | _foreach_table()
+    kept = {op: f for op, f in stock.items() if packet_of(op) not in dropped}
+    spaces = {op: f for op, f in kept.items() if packet_of(op) in (aten.linspace, aten.logspace)}
+    floats = {op: functools.partial(_only_for_floats, f) for op, f in spaces.items()}
+    return kept | floats | _OWN | _foreach_table()
+
+
+def _only_for_floats(decompose: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
+    """For integers, PyTorch's decomposition and its kernel round at different points."""
+    dtype = kwargs.get("dtype") or torch.get_default_dtype()
+    return decompose(*args, **kwargs) if dtype.is_floating_point else NotImplemented
 
 
 def _decomposes(*ops: Any) -> Callable[[_Function], _Function]:

@@ -84,6 +84,13 @@ def test_ops_match_eager(f):
     same_as_eager(f, rand(4, 6), rand(4, 6, seed=1))
 
 
+def test_evenly_spaced_integers_are_rounded_by_pytorch():
+    def f(x):
+        return torch.linspace(4.3, -3, 50, dtype=torch.int64, device=DEVICE) + x
+
+    same_as_eager(f, rand(50), left=["linspace"])
+
+
 def activations(x, w):
     return F.silu(x), F.gelu(x), F.gelu(x, approximate="tanh"), F.softplus(x), F.elu(x), F.mish(x)
 
