@@ -169,7 +169,7 @@ def read_constants_directly(graph: Graph, options: Options) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
         for user in [] if options.covers(value(node)) else list(node.users):
             rule = rule_for(user.target)
-            if rule is not None and rule.kind is Kind.POINTWISE and not mutated(user):
+            if rule is not None and rule.kind is not Kind.VIEW and not mutated(user):
                 user.replace_input_with(node, node.args[0])
 
 

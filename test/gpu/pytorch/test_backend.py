@@ -397,6 +397,7 @@ def test_a_higher_order_op_stays_with_pytorch():
 
 def test_a_constant_tensor_is_read():
     def f(x):
+        x[:, 0] = 3
         return torch.where(x > 0, torch.tensor(0.5), torch.tensor([1.0, 2.0, 3.0], device=DEVICE))
 
     same_as_eager(f, rand(2, 3))
