@@ -3,18 +3,22 @@
     %a = tensor.broadcast %x to [4, 8] axes [1]
     %b = tensor.permute %a by [1, 0]               ->    %b = tensor.broadcast %x to [8, 4] axes [0]
 
-A slice that lies within one part of a concat or a pad becomes a slice of that part.
+A slice that lies within one part of a concat or a pad becomes a slice of that part. One that lies
+wholly in or out of what an assignment to a slice has changed reads the new or the old values.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from fuser.dialects.index import ONE, TRUE, ZERO, Expr, all_of, product
+from fuser.dialects.dtypes import Number
+from fuser.dialects.index import FALSE, ONE, TRUE, ZERO, Expr, all_of, product
 from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.tensor.compute import TensorOp
 from fuser.dialects.tensor.views import (
@@ -25,7 +29,14 @@ from fuser.dialects.tensor.views import (
     ReshapeOp,
     SliceOp,
 )
-from fuser.passes.tensor.graph import is_empty, without_ones
+from fuser.passes.tensor.graph import (
+    any_index,
+    is_empty,
+    literal,
+    operands_of,
+    origin,
+    without_ones,
+)
 from fuser.passes.tensor.rewriting import Replacement, rewrite
 
 
@@ -129,7 +140,31 @@ def _slice(b: Builder, op: SliceOp) -> Replacement:
         return b.broadcast(part, op.shape, inner.axes)
     if isinstance(inner, ConcatOp | PadOp):
         return _slice_of_part(b, op, inner)
-    return None
+    return _slice_of_choice(b, op)
+
+
+def _slice_of_choice(b: Builder, op: SliceOp) -> Replacement:
+    """Looks past each `where` whose condition is the same throughout the slice."""
+    source, index = op.source, op.source_index(any_index(op.shape))
+    while (args := operands_of(source, "where")) and (holds := _number(args[0], index)) is not None:
+        source = args[1] if holds else args[2]
+    return None if source is op.source else b.slice(source, op.starts, op.steps, op.shape)
+
+
+def _number(value: SSAValue, index: Sequence[Expr]) -> Number | None:
+    """The constant that `value` is wherever `index` is in range, if pads and views show one."""
+    found: set[Number | None] = set()
+    while True:
+        value, index = origin(value, index)
+        if not isinstance(pad := value.owner, PadOp):
+            found.add(literal(value))
+            break
+        value, (index, inside) = pad.source, pad.source_index(index)
+        if inside is not TRUE:
+            found.add(pad.value)
+        if inside is FALSE:
+            break
+    return found.pop() if len(found) == 1 else None
 
 
 def _slice_of_part(b: Builder, op: SliceOp, inner: ConcatOp | PadOp) -> Replacement:

@@ -33,3 +33,13 @@ def own_row(x):
 @pytest.mark.parametrize("fn", [joined, pairs_then_rows, unrelated, centre, part, own_row])
 def test_one_launch(fn):
     assert check(fn, randn(37, 40), reduction=40).ir("kernel").count("tensor.call") == 1
+
+
+def test_a_recurrence_over_rows_reads_past_the_assignments_to_other_rows():
+    def recur(x):
+        for t in range(1, len(x)):
+            x[t] += x[t - 1] * 0.5
+        x[1:3, ::2] = x[4:6, 1::2]
+        return x[2] + x[0], x[2:4, 1] + x[:2, 2]
+
+    check(recur, randn(8, 6), reduction=8, scale=1.0)

@@ -29,3 +29,18 @@ tensor.func @slice_of_concat(%p: !tensor.array<[4], f32>, %q: !tensor.array<[6],
   %across = tensor.slice %joined from [3] step [1] to [6]
   tensor.return (%second, %across)
 }
+
+// CHECK-LABEL: @slice_of_assignment(
+// CHECK: %after = tensor.slice %x from [4]
+// CHECK: %across = tensor.slice %new
+// CHECK: tensor.return (%v, %after, %across)
+tensor.func @slice_of_assignment(%x: !tensor.array<[8], f32>, %v: !tensor.array<[3], f32>) {
+  %true = tensor.constant true : !tensor.array<[3], i1>
+  %covered = tensor.pad %true before [1] after [4] with false
+  %spread = tensor.pad %v before [1] after [4] with 0.0
+  %new = tensor.map where(%covered, %spread, %x)
+  %within = tensor.slice %new from [1] step [1] to [3]
+  %after = tensor.slice %new from [4] step [1] to [4]
+  %across = tensor.slice %new from [3] step [1] to [4]
+  tensor.return (%within, %after, %across)
+}
