@@ -144,7 +144,7 @@ def _rename(schedule: Schedule, classes: _Classes) -> None:
         for axis in stage.domain:
             key = id(classes.of[stage, axis])
             if key not in names:
-                names[key] = loop_var(schedule.axes.fresh_name(next(spare)), extent_of(axis))
+                names[key] = loop_var(schedule.axes.names.fresh(next(spare)), extent_of(axis))
             new[axis] = names[key]
         stage.domain, stage.keeps = (
             tuple(new[a] for a in axes) for axes in (stage.domain, stage.keeps)

@@ -123,7 +123,7 @@ def _inlined(read: Value) -> Value:
     def move(node: Value) -> Value:
         if node.op == "bind":  # Two copies of it may now be in one body.
             old = node.detail
-            at[old] = new = bounded(axes.fresh_name("g"), old.lo, old.hi)
+            at[old] = new = bounded(axes.names.fresh("g"), old.lo, old.hi)
             return node.with_(detail=new)
         node = values.substituted(node, at)
         if node.op == "read":

@@ -8,38 +8,31 @@ from typing import Any
 from fuser.dialects.index import ONE, ZERO, Expr, Var, loop_var, substitute
 from fuser.dialects.iterdomain.axes import MergeOp, SplitOp, SwizzleOp, Transform
 from fuser.dialects.iterdomain.stages import Loop
+from fuser.passes.names import Names
 
 
 class Axes:
-    def __init__(self, taken: Iterable[str] = ()) -> None:
+    def __init__(self, names: Names) -> None:
         self.made_by: dict[Var, Transform] = {}
-        self.names = set(taken)
+        self.names = names
         self._known: dict[tuple[Any, ...], Transform] = {}
         self._walks: dict[tuple[Any, ...], tuple[list[Transform], dict[Var, Expr]]] = {}
 
-    def fresh_name(self, stem: str) -> str:
-        name, count = stem, 1
-        while name in self.names:
-            count += 1
-            name = f"{stem}_{count}"
-        self.names.add(name)
-        return name
-
     def root(self, extent: Expr, stem: str = "i") -> Var:
-        return loop_var(self.fresh_name(stem), extent)
+        return loop_var(self.names.fresh(stem), extent)
 
     def add(self, transform: Transform) -> Transform:
         """Adopts a transform that names its own outputs."""
         self._known.setdefault(_key(transform), transform)
         for axis in transform.outputs:
             self.made_by[axis] = transform
-            self.names.add(axis.name)
+            self.names.taken.add(axis.name)
         return transform
 
     def _derive(self, transform: Transform, **stems: str) -> Transform:
         if _key(transform) not in self._known:
             for field, stem in stems.items():
-                setattr(transform, field, self.fresh_name(stem))
+                setattr(transform, field, self.names.fresh(stem))
             self.add(transform)
         return self._known[_key(transform)]
 

@@ -14,13 +14,14 @@ from fuser.dialects.iterdomain.axes import AxisOp, Transform
 from fuser.dialects.iterdomain.stages import FuncOp, ReadOp, StageOp, WriteOp, YieldOp
 from fuser.dialects.op import Op, location, ops_in, set_name
 from fuser.dialects.target import Target, target_of
-from fuser.dialects.tensor.host import Function, SymbolOp
+from fuser.dialects.tensor.host import Function
 from fuser.dialects.types import array_of, dtype_of
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.axes import Axes, needs
 from fuser.passes.iterdomain.schedule import Schedule
 from fuser.passes.iterdomain.stage import Stage
 from fuser.passes.iterdomain.values import Value
+from fuser.passes.names import Names
 
 _FIELDS = {name: name for name in StageOp.fields if name != "body"} | {"swizzle": "swizzle_bytes"}
 """The attribute of a Stage for each field of its op."""
@@ -39,8 +40,7 @@ def stage_ops(function: FuncOp) -> list[StageOp]:
 
 def begin(function: Function, target: Target) -> Schedule:
     """A schedule that has the arguments of `function`, and no stages yet."""
-    outer = ops_in(function.parent) if function.parent else []
-    schedule = Schedule(target, Axes(op.var.name for op in outer if isinstance(op, SymbolOp)))
+    schedule = Schedule(target, Axes(Names.in_scope(function)))
     for at, argument in enumerate(function.body.args):
         label = argument.name_hint or f"arg{at}"
         stage = Stage(schedule, label, (), (), (), array=array_of(argument), where=function.where)
@@ -54,15 +54,13 @@ def load(function: FuncOp, target: Target) -> Schedule:
     pairs = zip(function.body.args, schedule.arguments, strict=True)
     sources: dict[SSAValue, tuple[Stage, int]] = {value: (stage, 0) for value, stage in pairs}
     for op in ops_in(function.body):
-        if isinstance(op, AxisOp):
-            schedule.axes.fresh_name(op.axis.name)
-        elif isinstance(op, Transform):
+        if isinstance(op, Transform):
             schedule.axes.add(op)
         elif isinstance(op, StageOp):
             fields = {name: getattr(op, field) for field, name in _FIELDS.items()}
             stage = Stage(schedule, **fields, where=op.where)
             _check_loops(op, stage)
-            stage.values, stage.writes = _load_body(op.body, sources, schedule.axes)
+            stage.values, stage.writes = _load_body(op.body, sources)
             sources.update({result: (stage, part) for part, result in enumerate(op.results)})
             schedule.stages.append(stage)
     return schedule
@@ -90,7 +88,7 @@ def _check_loops(op: StageOp, stage: Stage) -> None:
 
 
 def _load_body(
-    body: Block, sources: dict[SSAValue, tuple[Stage, int]], axes: Axes
+    body: Block, sources: dict[SSAValue, tuple[Stage, int]]
 ) -> tuple[list[Value], list[Value]]:
     nodes: dict[SSAValue, Value] = {}
     bound: dict[Var, Value] = {}
@@ -111,7 +109,6 @@ def _load_body(
                 nodes[op.result] = values.test(op.condition, binds)
             case scalar.BindOp():
                 bound[op.var] = values.bind(nodes[op.value], op.var)
-                axes.fresh_name(op.var.name)
             case ReadOp():
                 nodes[op.result] = values.read(*sources[op.source], op.index, op.mask, binds)
             case WriteOp():

@@ -62,7 +62,7 @@ class _Lowering:
             function.sym_name, body, self.launch, resident=schedule.resident
         )
         self.emit = Emitter(self.kernel, body)
-        self.emit.taken |= schedule.axes.names
+        self.emit.names = schedule.axes.names
         self.locations = dict(
             zip(schedule.stages, (op.location for op in stage_ops(function)), strict=True)
         )
@@ -227,7 +227,7 @@ class _Lowering:
                     )
                     raise stage.error(f'{problem}; use set_memory("global"), or do not serialize')
                 return None
-        flag = bounded(self.emit.fresh_name("last"), 0, 1)
+        flag = bounded(self.emit.names.fresh("last"), 0, 1)
         self.finishing.update(dict.fromkeys(downstream, (flag, kinds)))
         return flag
 

@@ -113,7 +113,7 @@ class Statement:
                 results[node] = self._read(node)
             elif node.op == "bind":
                 old = node.detail
-                self.names[old] = new = bounded(self.emit.fresh_name(old.name), old.lo, old.hi)
+                self.names[old] = new = bounded(self.emit.names.fresh(old.name), old.lo, old.hi)
                 self.emit.add(BindOp(args[0], new))
                 results[node] = args[0]
             else:

@@ -37,7 +37,6 @@ from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import BindOp
 from fuser.dialects.types import FULL_ALIGNMENT, Array
 from fuser.passes.kernel.common.edits import (
-    Names,
     clone,
     guarded,
     has_own_synchronisation,
@@ -54,6 +53,7 @@ from fuser.passes.kernel.tiles.nests import (
     replace,
     users,
 )
+from fuser.passes.names import Names
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class CircularBuffer(ModulePass):
                         loops.setdefault(loop, []).append(ring)
             for loop in walk(func, ForOp)[::-1] if loops else ():
                 if loop in loops:
-                    _pipeline(loop, loops[loop], Names(func))
+                    _pipeline(loop, loops[loop], Names.in_scope(func))
 
 
 @dataclass(frozen=True)

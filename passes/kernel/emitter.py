@@ -12,11 +12,11 @@ from fuser.dialects.dtypes import DType, Number
 from fuser.dialects.index import ONE, TRUE, ZERO, Expr, Var, expr, loop_var
 from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp
 from fuser.dialects.kernel.memory import AllocOp, LoadOp, StoreOp
-from fuser.dialects.op import Op, ops_in, set_name, walk
+from fuser.dialects.op import Op, ops_in, set_name
 from fuser.dialects.reducers import Fold, State, partition
 from fuser.dialects.scalar import ApplyOp, CastOp, ConstantOp
-from fuser.dialects.tensor.host import SymbolOp
 from fuser.dialects.types import Array, dtype_of
+from fuser.passes.names import Names
 
 T = TypeVar("T", bound=Op)
 MAX_UNROLL = 256
@@ -27,10 +27,7 @@ class Emitter:
 
     def __init__(self, function: FuncOp, block: Block) -> None:
         self.function, self.block, self.location = function, block, function.location
-        outer = (
-            [op for op in function.parent.ops if type(op) is SymbolOp] if function.parent else ()
-        )
-        self.taken = {v.name for op in (*outer, *walk(function, Op)) for v in op.declares()}
+        self.names = Names.in_scope(function)
         self._last_alloc: AllocOp | None = None
 
     def add(self, op: T) -> T:
@@ -44,14 +41,6 @@ class Emitter:
         for op in ops_in(self.block):
             op.detach()
             place.parent.insert_op_before(op, place)
-
-    def fresh_name(self, stem: str) -> str:
-        name, count = stem, 1
-        while name in self.taken:
-            count += 1
-            name = f"{stem}_{count}"
-        self.taken.add(name)
-        return name
 
     def alloc(self, name: str, size: Expr | int, dtype: DType, memory: str = "local") -> AllocOp:
         alloc = AllocOp(type=Array.of([size], dtype, memory=memory).ir)
@@ -82,7 +71,7 @@ class Emitter:
         if extent is ONE:
             yield ZERO
             return
-        variable = loop_var(self.fresh_name(stem), extent)
+        variable = loop_var(self.names.fresh(stem), extent)
         short = extent.lo == extent.hi <= MAX_UNROLL
         with self.loop(variable, kind or ("unroll" if short else "serial")):
             yield variable

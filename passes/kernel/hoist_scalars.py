@@ -31,7 +31,6 @@ from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import IndexOp, TestOp
 from fuser.dialects.types import ArrayType, array_of
 from fuser.passes.kernel.common.edits import (
-    Names,
     detached,
     is_pure,
     memory_of,
@@ -39,6 +38,7 @@ from fuser.passes.kernel.common.edits import (
     written_in,
 )
 from fuser.passes.kernel.tiles.nests import block_of, indices
+from fuser.passes.names import Names
 
 _INDEXING = (IfOp, LoadOp, ShiftOp, StoreOp, Transfer, IndexOp, TestOp, TmaOp, WgmmaOp)
 
@@ -71,7 +71,7 @@ class _Hoister:
     """The level of a value or variable is the place of its scope among those that are open."""
 
     def __init__(self, func: FuncOp) -> None:
-        self.names = Names(func)
+        self.names = Names.in_scope(func)
         self.scopes: list[_Scope] = []
         self.levels: dict[SSAValue | Var, int] = {}
         self.written: dict[Op, set[SSAValue]] = {func: written_in(func)}

@@ -116,7 +116,7 @@ def _draw_ticket(emit: Emitter) -> dict[Var, Expr]:
     tickets = emit.alloc("tickets", 1, I32, "global")
     tickets.zeroed = True
     drawn = [emit.alloc("ticket", 1, I32, "shared").result]
-    ticket = bounded(emit.fresh_name("ticket"), 0, min(count(launch.bids).hi, 2**31) - 1)
+    ticket = bounded(emit.names.fresh("ticket"), 0, min(count(launch.bids).hi, 2**31) - 1)
     scope = "cluster" if launch.cluster > 1 else "block"
     emit.block = Block()
     with emit.when(all_of([equal(launch.thread, 0), equal(launch.rank, 0)])):

@@ -167,10 +167,14 @@ class _Chooser:
         parts = _ceil(shares, tiles) if 2 * shares > 3 * wave else max(wave // tiles, 1)
         t.cluster, t.parts = 1, min(parts, _ceil(self.steps, threads * self.unroll))
         if len(rows.levels) > 1:  # Each block of the later launch reads all parts of its tile.
-            state = sum(map(state_bytes, rows.levels[0]))
-            ratio = self.steps * self.loaded / (state * (1 if rows.inner else t.vector))
-            waves = max(int(ratio**0.5) * tiles // self.target.multiprocessors, 1)
-            t.parts = min(t.parts, max(waves * self.target.multiprocessors // tiles, 2))
+            state = sum(map(state_bytes, rows.levels[0])) * (1 if rows.inner else t.vector)
+            worthwhile = int((self.steps * self.loaded / state) ** 0.5)
+            waves = max(worthwhile * tiles // self.target.multiprocessors, 1)
+            in_registers = threads * self.knobs.in_registers // state
+            in_registers = max(in_registers, self.target.multiprocessors // tiles, 2)
+            t.parts = min(
+                t.parts, max(waves * self.target.multiprocessors // tiles, 2), in_registers
+            )
 
     @property
     def bytes(self) -> int:

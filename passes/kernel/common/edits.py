@@ -8,32 +8,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from xdsl.ir import Block, SSAValue
 
 from fuser.dialects.index import FALSE, TRUE, Expr, Var, all_of, conjuncts, loop_var, substitute
-from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, LetOp
+from fuser.dialects.kernel.control import ForOp, IfOp, LetOp
 from fuser.dialects.kernel.hopper import MBarrierOp, TmaOp
 from fuser.dialects.kernel.memory import AllocOp, LoadOp, MemoryOp
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import BindOp, ScalarOp
-from fuser.dialects.tensor.host import SymbolOp
 from fuser.dialects.types import array_of
 from fuser.passes.kernel.tiles.nests import block_of, detach_all, replace, users
 
 CONDITION_FIELDS = ("condition", "mask")
-
-
-class Names:
-    """Gives names that no variable in a kernel's module has."""
-
-    def __init__(self, func: FuncOp) -> None:
-        ops = [*(op for op in block_of(func).ops if type(op) is SymbolOp), *walk(func, Op)]
-        self.taken = {v.name for op in ops for v in op.declares()}
-
-    def fresh(self, stem: str) -> str:
-        name, count = stem, 0
-        while name in self.taken:
-            count += 1
-            name = f"{stem}{count}"
-        self.taken.add(name)
-        return name
 
 
 def memory_of(buffer: SSAValue) -> str:

@@ -73,7 +73,7 @@ class Elements:
         if (data, lo, hi) not in self._variables:
             clamped = values.apply("max", data, values.constant(lo, I64))
             clamped = values.apply("min", clamped, values.constant(hi, I64))
-            variable = self._variables[data, lo, hi] = bounded(self.axes.fresh_name("g"), lo, hi)
+            variable = self._variables[data, lo, hi] = bounded(self.axes.names.fresh("g"), lo, hi)
             self._binds[variable] = values.bind(clamped, variable)
         return self._variables[data, lo, hi]
 
