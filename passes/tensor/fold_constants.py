@@ -60,6 +60,8 @@ def _fold(b: Builder, op: TensorOp) -> Replacement:
         return inner[0]
     if len(op.args) == 2:
         left, right = op.args
+        if op.op == "sub" and op.array.dtype.kind == "i" and literal(left) == 0:
+            return b.map("neg", right)
         if (number := literal(right)) is not None:
             return _with_number(b, op, left, number)
         if (number := literal(left)) is not None and op.op in COMMUTATIVE:
@@ -71,6 +73,8 @@ def _with_number(b: Builder, op: MapOp, x: SSAValue, number: Number) -> Replacem
     dtype, name = dtype_of(x), op.op
     if name in _NEUTRAL and repr(number) == repr(dtype.round(_NEUTRAL[name])):
         return x
+    if name == "mul" and dtype.kind == "i" and number == -1:
+        return b.map("neg", x)
     if name == "pow" and number == 2:
         return b.map("mul", x, x)
     if name == "div" and abs(math.frexp(number)[0]) == 0.5:

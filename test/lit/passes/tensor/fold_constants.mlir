@@ -39,3 +39,14 @@ tensor.func @casts(%h: !tensor.array<[8], bf16>, %f: !tensor.array<[8], f32>) {
   %rounded = tensor.cast %down to f32
   tensor.return (%same, %rounded)
 }
+
+// A negation of integers has one spelling, whose CUDA form avoids a fault of ptxas.
+// CHECK-LABEL: @negations(
+// CHECK-COUNT-2: tensor.map neg(%x)
+tensor.func @negations(%x: !tensor.array<[4], i32>) {
+  %zero = tensor.constant 0 : !tensor.array<[4], i32>
+  %minus_one = tensor.constant -1 : !tensor.array<[4], i32>
+  %a = tensor.map sub(%zero, %x)
+  %b = tensor.map mul(%minus_one, %x)
+  tensor.return (%a, %b)
+}
