@@ -40,12 +40,15 @@ def is_close(got, want, exact) -> bool:
         return got == want or (got != got and want != want)
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return False
-    if not want.is_floating_point() or want.layout is not torch.strided:
-        return torch.equal(got.to_dense(), want.to_dense()) or want.is_complex()
+    got, want = got.to_dense(), want.to_dense()
+    if want.is_complex():
+        return is_close(*(torch.view_as_real(x.resolve_conj()) for x in (got, want)), lambda: None)
+    if not want.is_floating_point():
+        return torch.equal(got, want)
     tolerance = max(2 * torch.finfo(want.dtype).eps, 2e-5 if want.itemsize < 8 else 1e-9)
     got, want = got.double(), want.double()
     finite = want.nan_to_num(0, 0, 0).abs()
-    slack = tolerance * (finite + finite.mean())
+    slack = tolerance * (finite + finite.mean() + 1e-4)  # Terms near 1 may cancel to nearly 0.
     close = ((got - want).abs() <= slack) | (got == want) | (got.isnan() & want.isnan())
     if not close.all() and (wide := exact()) is not None and wide.shape == want.shape:
         error = (want - wide).nan_to_num(0, 0, 0).abs().max()
