@@ -274,3 +274,12 @@ def test_random_shapes_layouts_and_splits_are_exact(examples):
         except Exception as error:
             error.add_note(f"seed {seed}: {[(x.shape, x.strides) for x in operands]}, {plan}")
             raise
+
+
+@pytest.mark.parametrize(("m", "n", "dynamic"), [(3400, 40, True), (4288, 512, False)])
+def test_tiles_in_groups_of_columns_or_with_a_ragged_group(device, m, n, dynamic):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-1, 2, shape).astype(np.float16) for shape in [(m, 16), (n, 16)])
+    plan = fuser.MatmulSchedule(tile=(64, 16 if dynamic else 256, 64))
+    fused = fuser.jit(lambda a, b: a @ b.T, schedule=plan, dynamic=dynamic, device=device)
+    np.testing.assert_array_equal(fused(a, b), a.astype(np.float32) @ b.astype(np.float32).T)

@@ -129,6 +129,10 @@ class _Chooser:
             self.steps = self.most_steps
         if not rows.inner and (most := size_of(rows.kept).hi // t.vector) > 4 * self.count:
             self.count = max(self.count, min(most // 4, WARP))
+        self.waits = rows.inner and any(
+            read.axes == set(rows.reduced) for read in reads_of(rows.wide)
+        )
+        """Whether each step also waits for an operand that all rows share, which comes from L2."""
         self.most_cluster = MAX_CLUSTER if target.has_clusters else 1
         self.enough = target.multiprocessors * knobs.occupancy
         self.unroll = min(max(knobs.in_flight // self.loaded, 1), 16)
@@ -201,7 +205,9 @@ class _Chooser:
             most = max(knobs.in_registers // self.kept, 1)
             widest, unroll = _WIDEST, min(max(unroll, _ceil(steps, knobs.threads)), most)
         elif self.kept and t.parts == 1:  # Few blocks fit in shared memory, so each is wider.
-            widest = min(power_of_two(steps * self.kept / knobs.in_shared), _WIDEST)
+            widest = min(
+                power_of_two(steps * self.kept * (1 + self.waits) / knobs.in_shared), _WIDEST
+            )
         self._spread(steps, unroll, max(widest, WARP))
         spare = power_of_two(self.count // (2 * self.target.multiprocessors) + 1) // 2
         if t.cluster == 1 and held <= _WIDEST * knobs.in_registers:
@@ -229,8 +235,8 @@ class _Chooser:
         elif is_large and len(self.rows.levels) == 1 and ways > knobs.threads // WARP:
             self._shape_block(knobs.threads, ways, WARP)
             self._cut_into_parts(_ceil(self.count, t.rows), t.threads)
-            if t.parts <= self.most_cluster // 2:
-                t.cluster, t.parts = t.parts, 1
+            if t.parts == 2 and t.rows == WARP:  # Narrower blocks spare the second launch.
+                t.parts, t.rows, t.threads = 1, t.rows // 2, t.threads * 2
         else:
             if 2 < held * line / (self.most_cluster * knobs.held) <= 4:  # Then half fits on chip.
                 line //= 2
@@ -267,7 +273,7 @@ class _Chooser:
             if t.unroll * self.kept <= 1.25 * self.knobs.in_registers and t.unroll <= _MAX_UNROLL:
                 t.held = "local"
                 return t
-            few = t.threads * t.rows <= 4 * WARP and t.shift is ZERO
+            few = t.threads * t.rows <= 4 * WARP * (1 + self.waits) and t.shift is ZERO
             unroll = min(self.unroll * (2 if few else 1), t.unroll)
             padded = _ceil(t.unroll, unroll) * unroll
             if padded * self.kept * t.threads * t.rows <= self.target.shared - _SCRATCH:
@@ -294,7 +300,8 @@ class _Chooser:
         each = state + self.loaded
         most = max(min(256 // each, _MAX_UNROLL // 2), 1)
         t.cluster = power_of_two(self.most_steps / (most * _WIDEST))
-        if t.cluster > self.most_cluster or each > 256:
+        # At the ends of shifted rows one warp is slow, and a whole cluster would wait for it.
+        if t.cluster > (self.most_cluster if t.shift is ZERO else 1) or each > 256:
             return None
         unroll = max(min(6 * knobs.in_flight // each, most), 1)
         self._spread(_ceil(self.most_steps, t.cluster), power_of_two(unroll + 1) // 2, _WIDEST)
@@ -316,6 +323,4 @@ class _Chooser:
         t.walkers = _ceil(turns, _ceil(turns, walkers))
         if t.shift is not ZERO:
             t.walkers = max(walkers // t.vector, 1) * t.vector
-            if t.cluster > 1 and 4 * t.walkers < 3 * walkers:
-                return None
         return t

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fuser.dialects.index import Expr, Var, divides
+from fuser.dialects.index import Expr, Var, divides, estimate
 from fuser.dialects.kernel.control import extent_of
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedule import Stage
@@ -13,6 +13,8 @@ from fuser.passes.iterdomain.values import Value
 Bound = tuple[Var | None, str]
 GROUP = 2048
 """About how many rows the blocks that run together should span, to share their loads in L2."""
+RAGGED_GROUP = 8
+"""Tiles in a group where no size is known to divide a side. The last group idles in part."""
 FINISH_THREADS = 128
 
 
@@ -71,11 +73,14 @@ class Grid:
         loops = Loops(first)
         down, self.m = self._cut_side(loops, problem.rows, tile[0], cluster[0])
         across, self.n = self._cut_side(loops, problem.columns, tile[1], cluster[1])
-        group, row = loops.cut(down, _group(extent_of(down), GROUP // (tile[0] * cluster[0])))
-        number = loops.join(*problem.batch, group, across, row)
+        wanted = (GROUP // (tile[0] * cluster[0]), GROUP // (tile[1] * cluster[1]))
+        grouped, size = _grouping((down, across), wanted)
+        group, member = loops.cut(grouped, size)
+        number = loops.join(*problem.batch, group, across if grouped is down else down, member)
         self.outer: list[Bound] = [(number, "BIDx")]
-        if clusters:
-            turn, block = loops.cut(number, clusters)
+        if clusters:  # Where one turn always suffices, no block is launched to idle.
+            many = number.hi >= clusters
+            turn, block = loops.cut(number, clusters if many else 1, inner=many)
             self.outer = [(block, "BIDx"), (turn, "serial")]
         self.schedule.transform_like(first, [*others, *self.epilogue])
         self.steps = {first: first_steps} | {s: self._cut_depth(s, tile[2], 1) for s in others}
@@ -124,6 +129,17 @@ class Grid:
             block, thread, vector = loops.cut(flat, FINISH_THREADS, width)
             own: list[Bound] = [(self.part, "unroll"), (vector, "vectorize")]
             loops.nest([(block, "BIDx"), (thread, "TIDx")], own)
+
+
+def _grouping(sides: tuple[Var, Var], wanted: tuple[int, int]) -> tuple[Var, int]:
+    """The side whose tiles are taken in groups, rows if they divide well, and a group's size."""
+    sizes = [_group(extent_of(side), most) for side, most in zip(sides, wanted, strict=True)]
+    for side, size, most in zip(sides, sizes, wanted, strict=True):
+        if 4 * size >= most or side.hi < most:
+            return side, size
+    longer = max(sides, key=lambda side: estimate(extent_of(side)))
+    is_long = estimate(extent_of(longer)) >= 6 * RAGGED_GROUP
+    return (longer, RAGGED_GROUP) if is_long else (sides[0], sizes[0])
 
 
 def _group(count: Expr, wanted: int) -> int:
