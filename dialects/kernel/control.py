@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.parser import Parser
@@ -19,7 +19,7 @@ from fuser.dialects.fields import (
     Kind,
     one_of,
 )
-from fuser.dialects.index import Expr, Var, flatten, loop_var
+from fuser.dialects.index import Expr, Var, flatten, loop_var, product
 from fuser.dialects.index.parse import declare
 from fuser.dialects.op import Body, Op, Prop
 from fuser.dialects.target import MAX_BLOCK, MAX_CLUSTER, MAX_THREADS
@@ -73,6 +73,11 @@ class Launch:
 def extent_of(v: Var) -> Expr:
     assert v.extent is not None
     return v.extent
+
+
+def size_of(variables: Iterable[Var]) -> Expr:
+    """How many points `variables` span."""
+    return product(map(extent_of, variables))
 
 
 def position(variables: Sequence[Var]) -> Expr:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from fuser.dialects.index import ONE, Expr, Var, divides, loop_var, product, stride_of
+from fuser.dialects.index import ONE, Expr, Var, divides, loop_var, stride_of
 from fuser.dialects.iterdomain.stages import Loop
-from fuser.dialects.kernel.control import extent_of
+from fuser.dialects.kernel.control import extent_of, size_of
 from fuser.passes.iterdomain.schedule import Schedule
 from fuser.passes.iterdomain.stage import Stage
 from fuser.passes.iterdomain.values import Value
@@ -129,7 +129,7 @@ def unify_axes(schedule: Schedule, by_extent: bool) -> None:
                         classes.join(other, (stage, axis))
                     alike.append((stage, axis))
     if by_extent and stages:
-        largest = max(stages, key=lambda stage: product(map(extent_of, stage.domain)).hi)
+        largest = max(stages, key=lambda stage: size_of(stage.domain).hi)
         for stage in stages:
             for pair in itertools.product(largest.domain[::-1], stage.domain[::-1]):
                 classes.join((largest, pair[0]), (stage, pair[1]))

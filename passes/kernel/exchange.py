@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Self
 
 from xdsl.ir import Block, SSAValue
 
 from fuser.dialects.dtypes import I32
-from fuser.dialects.index import Expr, Var, all_of, equal, product
-from fuser.dialects.kernel.control import ForOp, extent_of, position
+from fuser.dialects.index import Expr, all_of, equal
+from fuser.dialects.kernel.control import ForOp, position, size_of
 from fuser.dialects.kernel.sync import CombineOp
 from fuser.dialects.types import array_of, dtype_of
 from fuser.passes.kernel.emitter import Emitter
-
-
-def count(variables: Sequence[Var]) -> Expr:
-    return product(map(extent_of, variables))
 
 
 class Exchange:
@@ -54,10 +49,10 @@ class Exchange:
 
     def counters(self, name: str) -> SSAValue:
         """A global i32 for each tile, which starts at 0."""
-        alloc = self.emit.alloc(name, count(self.tiles), I32, "global")
+        alloc = self.emit.alloc(name, size_of(self.tiles), I32, "global")
         alloc.zeroed = True
         return alloc.result
 
     def slot(self, n: Expr) -> Expr:
         """Where this thread's element `n` lies among those of its block."""
-        return n * count(self.distinct) + position(self.distinct)
+        return n * size_of(self.distinct) + position(self.distinct)

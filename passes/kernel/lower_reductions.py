@@ -24,7 +24,7 @@ from xdsl.passes import ModulePass
 
 from fuser.dialects.dtypes import I32
 from fuser.dialects.index import ONE, ZERO, Expr, all_of, ceildiv, const, equal, flatten, less
-from fuser.dialects.kernel.control import ForOp, FuncOp, position
+from fuser.dialects.kernel.control import ForOp, FuncOp, position, size_of
 from fuser.dialects.kernel.memory import AtomicOp
 from fuser.dialects.kernel.sync import BarrierOp, CombineOp, ShuffleOp, SpinOp
 from fuser.dialects.op import walk
@@ -32,7 +32,7 @@ from fuser.dialects.reducers import State
 from fuser.dialects.scalar import BindOp, IndexOp
 from fuser.dialects.target import WARP
 from fuser.passes.kernel.emitter import Emitter
-from fuser.passes.kernel.exchange import Exchange, count
+from fuser.passes.kernel.exchange import Exchange
 
 _FEW = 4
 """So many partial results are quicker to merge in turn than by a tree."""
@@ -99,11 +99,13 @@ def _across_threads(x: Exchange) -> None:
     alternates = isinstance(outer, ForOp) and outer.kind == "serial" and x.size is ONE
     sets, current = (2, outer.var % 2) if alternates and isinstance(outer, ForOp) else (1, ZERO)
     partials = (
-        x.scratch("partials", sets * x.size * total * count(groups), "shared") if total > 1 else []
+        x.scratch("partials", sets * x.size * total * size_of(groups), "shared")
+        if total > 1
+        else []
     )
 
     def slot(n: Expr, w: Expr) -> Expr:
-        return ((current * x.size + n) * total + w) * count(groups) + position(groups)
+        return ((current * x.size + n) * total + w) * size_of(groups) + position(groups)
 
     with emit.each("n", x.size) as n:
         state = _merge_lanes(x, emit.load(x.buffers, n), masks)
@@ -120,14 +122,14 @@ def _across_threads(x: Exchange) -> None:
             emit.store(_merge_lanes(x, state, masks[: total.bit_length() - 1]), x.buffers, n)
     elif total > _FEW and x.size.hi > 1:
         # Each thread merges a share of the elements, and then all fetch the results.
-        results = x.scratch("results", x.size * count(groups), "shared")
+        results = x.scratch("results", x.size * size_of(groups), "shared")
         with emit.each("n", ceildiv(x.size, total * width)) as turn:
             n = (turn * total + warp) * width + lane
             with emit.when(less(n, x.size)):
                 state = _merge_in_turn(x, const(total), lambda w: emit.load(partials, slot(n, w)))
-                emit.store(state, results, n * count(groups) + position(groups))
+                emit.store(state, results, n * size_of(groups) + position(groups))
         with emit.each("n", x.size) as n:
-            emit.store(emit.load(results, n * count(groups) + position(groups)), x.buffers, n)
+            emit.store(emit.load(results, n * size_of(groups) + position(groups)), x.buffers, n)
     else:
         with emit.each("n", x.size) as n:
             state = _merge_in_turn(x, const(total), lambda w: emit.load(partials, slot(n, w)))
@@ -136,15 +138,15 @@ def _across_threads(x: Exchange) -> None:
 
 def _across_cluster(x: Exchange) -> None:
     emit, blocks = x.emit, const(x.launch.cluster)
-    posted = x.scratch("posted", x.size * count(x.distinct), "shared")
+    posted = x.scratch("posted", x.size * size_of(x.distinct), "shared")
     with emit.when(x.leads), emit.each("n", x.size) as n:
         emit.store(emit.load(x.buffers, n), posted, x.slot(n))
     emit.add(BarrierOp("cluster"))
     if x.size.hi > 1 and x.op.same:
         # Reads of another block are slow, so the threads that hold equal states share them out.
         results, helpers = (
-            x.scratch("results", x.size * count(x.distinct), "shared"),
-            count(x.op.same),
+            x.scratch("results", x.size * size_of(x.distinct), "shared"),
+            size_of(x.op.same),
         )
         with emit.each("n", ceildiv(x.size, helpers)) as turn:
             n = turn * helpers + position(x.op.same[::-1])
@@ -171,8 +173,8 @@ def _across_cluster(x: Exchange) -> None:
 
 def _across_grid(x: Exchange) -> None:
     emit, owner = x.emit, x.op.owner
-    slices, per_block = count(x.spanned), x.size * count(x.distinct)
-    workspace = x.scratch("workspace", count(x.tiles) * slices * per_block, "global")
+    slices, per_block = size_of(x.spanned), x.size * size_of(x.distinct)
+    workspace = x.scratch("workspace", size_of(x.tiles) * slices * per_block, "global")
     counters = x.counters("arrived")
 
     def slot(n: Expr, w: Expr) -> Expr:

@@ -33,14 +33,14 @@ from fuser.dialects.index import (
     less,
     substitute,
 )
-from fuser.dialects.kernel.control import FuncOp, extent_of, position
+from fuser.dialects.kernel.control import FuncOp, extent_of, position, size_of
 from fuser.dialects.kernel.memory import AllocOp, AtomicOp
 from fuser.dialects.kernel.sync import BarrierOp, CombineOp, SpinOp
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import BindOp
 from fuser.dialects.types import FULL_ALIGNMENT, dtype_of
 from fuser.passes.kernel.emitter import Emitter
-from fuser.passes.kernel.exchange import Exchange, count
+from fuser.passes.kernel.exchange import Exchange
 from fuser.passes.kernel.lower_reductions import lower_combines
 
 
@@ -68,9 +68,9 @@ def _substitute(function: FuncOp, values: dict[Var, Expr]) -> None:
 
 def _take_turns(x: Exchange) -> None:
     emit, launch, threads = x.emit, x.launch, x.launch.threads
-    turn, last, tile = position(x.spanned), count(x.spanned) - 1, position(x.tiles)
+    turn, last, tile = position(x.spanned), size_of(x.spanned) - 1, position(x.tiles)
     workspace, turns = (
-        x.scratch("workspace", count(x.tiles) * x.size * threads, "global"),
+        x.scratch("workspace", size_of(x.tiles) * x.size * threads, "global"),
         x.counters("turns"),
     )
     width = math.gcd(x.size.hi, FULL_ALIGNMENT // max(dtype_of(b).size for b in x.buffers))
@@ -116,7 +116,7 @@ def _draw_ticket(emit: Emitter) -> dict[Var, Expr]:
     tickets = emit.alloc("tickets", 1, I32, "global")
     tickets.zeroed = True
     drawn = [emit.alloc("ticket", 1, I32, "shared").result]
-    ticket = bounded(emit.names.fresh("ticket"), 0, min(count(launch.bids).hi, 2**31) - 1)
+    ticket = bounded(emit.names.fresh("ticket"), 0, min(size_of(launch.bids).hi, 2**31) - 1)
     scope = "cluster" if launch.cluster > 1 else "block"
     emit.block = Block()
     with emit.when(all_of([equal(launch.thread, 0), equal(launch.rank, 0)])):

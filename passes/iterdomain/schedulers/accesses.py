@@ -15,20 +15,19 @@ from fuser.dialects.index import (
     divides,
     estimate,
     loop_var,
-    product,
     stride_of,
     substitute,
     unflatten,
 )
-from fuser.dialects.kernel.control import extent_of
+from fuser.dialects.kernel.control import extent_of, size_of
 from fuser.dialects.types import FULL_ALIGNMENT, Array
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.stage import Stage
 from fuser.passes.iterdomain.values import Value
 
 
-def size_of(axes: Iterable[Var]) -> Expr:
-    return product(map(extent_of, axes))
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def power_of_two(at_least: float) -> int:

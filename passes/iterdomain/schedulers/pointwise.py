@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuser.dialects.index import Var, estimate
+from fuser.dialects.kernel.control import size_of
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedulers.accesses import (
     Access,
     memory_order,
     power_of_two,
     reads_of,
-    size_of,
     widest_vector,
     writes_of,
 )

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from fuser.dialects.index import ONE, ZERO, Expr, Var, divides, estimate, substitute, unflatten
 from fuser.dialects.iterdomain.stages import Loop
-from fuser.dialects.kernel.control import extent_of
+from fuser.dialects.kernel.control import extent_of, size_of
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedule import Schedule
-from fuser.passes.iterdomain.schedulers.accesses import reads_of, size_of
+from fuser.passes.iterdomain.schedulers.accesses import reads_of
 from fuser.passes.iterdomain.schedulers.knobs import Knobs
 from fuser.passes.iterdomain.schedulers.loops import Axis, Loops
 from fuser.passes.iterdomain.schedulers.rows import Rows, find_rows, overwrites

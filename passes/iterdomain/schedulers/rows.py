@@ -9,15 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from fuser.dialects.index import TRUE, Var, estimate
+from fuser.dialects.kernel.control import size_of
 from fuser.passes.iterdomain.nesting import overwriters_of
 from fuser.passes.iterdomain.schedule import Schedule
-from fuser.passes.iterdomain.schedulers.accesses import (
-    Access,
-    memory_order,
-    reads_of,
-    size_of,
-    writes_of,
-)
+from fuser.passes.iterdomain.schedulers.accesses import Access, memory_order, reads_of, writes_of
 from fuser.passes.iterdomain.stage import Stage
 
 _MAX_STATE = 128

@@ -6,12 +6,13 @@ import math
 from dataclasses import dataclass
 
 from fuser.dialects.index import ZERO, Const, Expr, estimate, substitute
+from fuser.dialects.kernel.control import size_of
 from fuser.dialects.target import MAX_CLUSTER, MAX_GRID, REGISTERS, WARP, Target
 from fuser.dialects.types import FULL_ALIGNMENT
 from fuser.passes.iterdomain.schedulers.accesses import (
+    ceil_div,
     power_of_two,
     reads_of,
-    size_of,
     widest_vector,
     writes_of,
 )
@@ -70,10 +71,6 @@ def choose_tiling(rows: Rows, target: Target, knobs: Knobs) -> Tiling | None:
     return chooser.inner() if rows.inner else chooser.outer()
 
 
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _vectors(rows: Rows, target: Target, knobs: Knobs) -> Tiling:
     writes = writes_of(rows.wide)
     large = [*writes, *rows.streams] or reads_of(rows.wide)
@@ -115,14 +112,14 @@ class _Chooser:
         self.rows, self.target, self.knobs = rows, target, knobs
         self.tiling = t = _vectors(rows, target, knobs)
         count = estimate(size_of(rows.kept))
-        self.count = count if rows.inner else _ceil(count + t.shift.hi, t.vector)
+        self.count = count if rows.inner else ceil_div(count + t.shift.hi, t.vector)
         self.loaded = t.vector * max(sum(read.itemsize for read in rows.streams), 1)
         """Bytes in a step."""
         self.kept = t.vector * sum(read.itemsize for read in rows.reused)
         """Bytes of those that are used again."""
         length = size_of(rows.reduced) + t.shift.hi * rows.inner
         per_step = t.vector if rows.inner else 1
-        self.steps, self.most_steps = (_ceil(n, per_step) for n in (estimate(length), length.hi))
+        self.steps, self.most_steps = (ceil_div(n, per_step) for n in (estimate(length), length.hi))
         if self.most_steps > 4 * self.steps:  # A plan for tiny rows would crawl on longer ones.
             self.steps = max(self.steps, min(self.most_steps // 4, _MODEST))
         if self.kept and self.most_steps <= 4 * self.steps:
@@ -141,7 +138,7 @@ class _Chooser:
         """Chooses threads that cover `steps` with few idle, in about `unroll` steps each."""
 
         def cost(threads: int) -> float:
-            each = _ceil(steps, threads)
+            each = ceil_div(steps, threads)
             uneven = 1.0 if threads.bit_count() == 1 else 1.05
             return threads * each * uneven * (1 + 0.3 * abs(math.log2(each / unroll)))
 
@@ -156,7 +153,7 @@ class _Chooser:
             most, unroll = WARP, min(unroll, 8)
         choices = [n for n in (1, 2, 4, 8, 16, *range(WARP, most + 1, WARP)) if n >= least]
         self.tiling.threads = min(choices, key=cost)
-        self.tiling.unroll = _ceil(steps, self.tiling.threads)
+        self.tiling.unroll = ceil_div(steps, self.tiling.threads)
 
     def _is_starved(self, blocks: int, bytes_each: int) -> bool:
         """Whether so few blocks have so much to read that a second launch is the quicker way."""
@@ -168,8 +165,8 @@ class _Chooser:
         shares = min(self.bytes // self.knobs.share, MAX_GRID[1] // 2)
         wave = self.enough // (threads * t.rows)
         # A second wave of only a few blocks would leave the device idle.
-        parts = _ceil(shares, tiles) if 2 * shares > 3 * wave else max(wave // tiles, 1)
-        t.cluster, t.parts = 1, min(parts, _ceil(self.steps, threads * self.unroll))
+        parts = ceil_div(shares, tiles) if 2 * shares > 3 * wave else max(wave // tiles, 1)
+        t.cluster, t.parts = 1, min(parts, ceil_div(self.steps, threads * self.unroll))
         if len(rows.levels) > 1:  # Each block of the later launch reads all parts of its tile.
             state = sum(map(state_bytes, rows.levels[0])) * (1 if rows.inner else t.vector)
             worthwhile = int((self.steps * self.loaded / state) ** 0.5)
@@ -187,7 +184,7 @@ class _Chooser:
     def inner(self) -> Tiling:
         t, knobs, held = self.tiling, self.knobs, self.steps * self.kept
         if held > 2 * knobs.held:
-            t.cluster = min(_ceil(held, knobs.held), self.most_cluster)
+            t.cluster = min(ceil_div(held, knobs.held), self.most_cluster)
         while (
             2 * t.cluster <= self.most_cluster
             and self.count * t.cluster * knobs.threads < self.enough // 2
@@ -196,14 +193,14 @@ class _Chooser:
             t.cluster *= 2
         if self._is_starved(self.count * t.cluster, self.steps * self.loaded // t.cluster):
             self._cut_into_parts(self.count, knobs.threads)
-        steps, blocks = _ceil(self.steps, t.cluster * t.parts), self.count * t.cluster * t.parts
+        steps, blocks = ceil_div(self.steps, t.cluster * t.parts), self.count * t.cluster * t.parts
         unroll = min(self.unroll, max(4 * blocks * steps // self.enough, 1))
         widest = knobs.threads
         if blocks * knobs.threads < self.enough // 2:
             widest = _WIDEST
         elif self.kept and t.cluster == 1 and held <= _WIDEST * knobs.in_registers:
             most = max(knobs.in_registers // self.kept, 1)
-            widest, unroll = _WIDEST, min(max(unroll, _ceil(steps, knobs.threads)), most)
+            widest, unroll = _WIDEST, min(max(unroll, ceil_div(steps, knobs.threads)), most)
         elif self.kept and t.parts == 1:  # Few blocks fit in shared memory, so each is wider.
             widest = min(
                 power_of_two(steps * self.kept * (1 + self.waits) / knobs.in_shared), _WIDEST
@@ -230,27 +227,29 @@ class _Chooser:
         is_large = self.bytes > self.target.multiprocessors * knobs.share
         if t.shift is not ZERO:
             self._shape_block(knobs.threads, max(ways // t.vector, 1), WARP)
-            self._cut_into_parts(_ceil(self.count, t.rows), t.threads)
+            self._cut_into_parts(ceil_div(self.count, t.rows), t.threads)
             t.parts = max(t.parts // t.vector, 1) * t.vector
         elif is_large and len(self.rows.levels) == 1 and ways > knobs.threads // WARP:
             self._shape_block(knobs.threads, ways, WARP)
-            self._cut_into_parts(_ceil(self.count, t.rows), t.threads)
+            self._cut_into_parts(ceil_div(self.count, t.rows), t.threads)
             if t.parts == 2 and t.rows == WARP:  # Narrower blocks spare the second launch.
                 t.parts, t.rows, t.threads = 1, t.rows // 2, t.threads * 2
         else:
             if 2 < held * line / (self.most_cluster * knobs.held) <= 4:  # Then half fits on chip.
                 line //= 2
             self._shape_block(knobs.threads, ways, line)
-            tiles, rest = _ceil(self.count, t.rows), max(ways // power_of_two(t.threads), 1)
+            tiles, rest = ceil_div(self.count, t.rows), max(ways // power_of_two(t.threads), 1)
             each = self.steps * self.loaded * t.rows
             if self.kept or each > 4 * _SHORT or self._is_starved(tiles, 4 * each):
-                on_chip = _ceil(held * t.rows, knobs.held) if held * t.rows > 2 * knobs.held else 1
+                on_chip = (
+                    ceil_div(held * t.rows, knobs.held) if held * t.rows > 2 * knobs.held else 1
+                )
                 t.cluster = min(max(rest, on_chip), self.most_cluster)
             if rest > t.cluster and self._is_starved(tiles * t.cluster, each // t.cluster):
                 if len(self.rows.levels) > 1:
                     self._shape_block(2 * knobs.threads, ways, line)
-                self._cut_into_parts(_ceil(self.count, t.rows), t.threads)
-        t.unroll = _ceil(self.steps, t.threads * t.cluster * t.parts)
+                self._cut_into_parts(ceil_div(self.count, t.rows), t.threads)
+        t.unroll = ceil_div(self.steps, t.threads * t.cluster * t.parts)
         return self._hold()
 
     def _shape_block(self, size: int, ways: int, narrowest: int) -> None:
@@ -275,12 +274,12 @@ class _Chooser:
                 return t
             few = t.threads * t.rows <= 4 * WARP * (1 + self.waits) and t.shift is ZERO
             unroll = min(self.unroll * (2 if few else 1), t.unroll)
-            padded = _ceil(t.unroll, unroll) * unroll
+            padded = ceil_div(t.unroll, unroll) * unroll
             if padded * self.kept * t.threads * t.rows <= self.target.shared - _SCRATCH:
                 t.held, t.unroll = "shared", unroll
                 return t
         # Each thread has more loads in flight where blocks are few, or each runs for long.
-        threads = _ceil(self.count, t.rows) * t.cluster * t.parts * t.rows * t.threads
+        threads = ceil_div(self.count, t.rows) * t.cluster * t.parts * t.rows * t.threads
         depth = 2 if threads <= self.enough else 1
         if len(self.rows.levels) == 1 and (t.parts > 1 or not self.rows.inner):
             simple = all(len(stage.values) == len(stage.reducers) for stage in self.rows.wide)
@@ -304,9 +303,9 @@ class _Chooser:
         if t.cluster > (self.most_cluster if t.shift is ZERO else 1) or each > 256:
             return None
         unroll = max(min(6 * knobs.in_flight // each, most), 1)
-        self._spread(_ceil(self.most_steps, t.cluster), power_of_two(unroll + 1) // 2, _WIDEST)
+        self._spread(ceil_div(self.most_steps, t.cluster), power_of_two(unroll + 1) // 2, _WIDEST)
         t.rows, t.held = max(knobs.threads // t.threads, t.flat, 1), "local"
-        threads, turns = t.threads * t.rows, _ceil(self.count, t.rows)
+        threads, turns = t.threads * t.rows, ceil_div(self.count, t.rows)
         registers = t.unroll * each // 3 + 56
         fitting = min(REGISTERS // (threads * registers), knobs.occupancy // threads)
         t.resident = max(min(fitting, turns // (16 * processors)), 1)
@@ -320,7 +319,7 @@ class _Chooser:
             processors if t.cluster <= 2 else processors * 10 // 11
         )  # Wide clusters leave gaps.
         walkers = max(min(usable * t.resident // t.cluster, turns // 2), 1)
-        t.walkers = _ceil(turns, _ceil(turns, walkers))
+        t.walkers = ceil_div(turns, ceil_div(turns, walkers))
         if t.shift is not ZERO:
             t.walkers = max(walkers // t.vector, 1) * t.vector
         return t

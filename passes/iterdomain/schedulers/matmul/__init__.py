@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from fuser.dialects.errors import ScheduleError
+from fuser.dialects.kernel.control import size_of
 from fuser.passes.iterdomain.schedule import Schedule
 from fuser.passes.iterdomain.schedulers.matmul import hopper, tiled
 from fuser.passes.iterdomain.schedulers.matmul.heuristic import choose
 from fuser.passes.iterdomain.schedulers.matmul.options import MatmulSchedule
-from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, accepts, depth, extent
+from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, accepts, depth
 
 __all__ = ["MatmulSchedule", "accepts", "schedule_matmul"]
 
@@ -15,7 +16,7 @@ __all__ = ["MatmulSchedule", "accepts", "schedule_matmul"]
 def schedule_matmul(schedule: Schedule, options: MatmulSchedule | None = None) -> None:
     problem, options = Problem(schedule), options or MatmulSchedule()
     if (options.split_k or 1) > 1 and len(problem.products) > 1:
-        lengths = " and ".join(str(extent(depth(stage))) for stage in problem.products)
+        lengths = " and ".join(str(size_of(depth(stage))) for stage in problem.products)
         raise ScheduleError(
             f"MatmulSchedule: split_k needs one K, and these matmuls have {lengths}"
         )

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from fuser.dialects.index import Expr, Var, divides, estimate
-from fuser.dialects.kernel.control import extent_of
+from fuser.dialects.kernel.control import extent_of, size_of
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedule import Stage
 from fuser.passes.iterdomain.schedulers.loops import Loops as ByAxis
-from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, Run, depth, extent
+from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, Run, depth
 from fuser.passes.iterdomain.values import Value
 
 Bound = tuple[Var | None, str]
@@ -123,7 +123,7 @@ class Grid:
         (total,), problem = self.products, self.problem
         stored = total.rfactor([Loops(total).position(axis) for axis in steps])
         self.products, self.epilogue = [stored.cache_before()], [stored.set_memory("global")]
-        width = 4 if divides(4, extent(problem.columns)) else 1
+        width = 4 if divides(4, size_of(problem.columns)) else 1
         for loops in map(Loops, (total, *problem.epilogue)):
             flat = loops.join(*problem.batch, *problem.rows, *problem.columns)
             block, thread, vector = loops.cut(flat, FINISH_THREADS, width)

@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fuser.dialects.errors import ScheduleError
+from fuser.dialects.kernel.control import size_of
 from fuser.dialects.kernel.hopper import LINE, MMA_K, MMA_M
 from fuser.passes.iterdomain import values
+from fuser.passes.iterdomain.schedulers.accesses import ceil_div
 from fuser.passes.iterdomain.schedulers.matmul.options import MatmulSchedule
 from fuser.passes.iterdomain.schedulers.matmul.plan import (
     ENOUGH_STAGES,
@@ -21,7 +23,7 @@ from fuser.passes.iterdomain.schedulers.matmul.plan import (
     Tile,
     teams,
 )
-from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, depth, extent, size
+from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, depth, size
 
 ROWS = (128, 64, 192, 256)
 COLUMNS = (256, 224, 192, 160, 144, 128, 112, 96, 80, 64, 48, 32, 16)
@@ -83,13 +85,9 @@ def choose(problem: Problem, options: MatmulSchedule) -> Plan:
     tile, cluster, parts, finish = choice = model.best
     stages, strip, slots = model.footprint.share_out(tile, options.stages, model.moves(choice))
     count, clusters = model.tiles(choice), model.clusters(choice)
-    if not any(extent(run).vars for run in (problem.batch, problem.rows, problem.columns)):
-        clusters = _ceil(count, _ceil(count, clusters))  # As few as need no more turns.
+    if not any(size_of(run).vars for run in (problem.batch, problem.rows, problem.columns)):
+        clusters = ceil_div(count, ceil_div(count, clusters))  # As few as need no more turns.
     return Plan(tile, stages, parts, finish, cluster, clusters * (parts == 1), strip, slots)
-
-
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 class _Model:
@@ -152,7 +150,7 @@ class _Model:
 
     def tiles(self, choice: Choice) -> int:
         """How many tiles of a whole cluster there are."""
-        down, across = (_ceil(self.sides[i], choice.tile[i] * choice.cluster[i]) for i in (0, 1))
+        down, across = (ceil_div(self.sides[i], choice.tile[i] * choice.cluster[i]) for i in (0, 1))
         return self.batch * down * across
 
     def clusters(self, choice: Choice) -> int:
@@ -164,7 +162,7 @@ class _Model:
         if (key := (choice.tile, parts == 1)) not in self.shares:
             self.shares[key] = self._stages_and_storing(choice)
         stages, storing = self.shares[key]
-        steps = _ceil(_ceil(self.depth, k), parts)
+        steps = ceil_div(ceil_div(self.depth, k), parts)
         work = self.tiles(choice) * parts / self.clusters(choice)
         turns = math.ceil(work)
         working = turns * steps * self._step(choice, stages) + (turns - 1) * storing

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fuser.dialects.index import divides, estimate
+from fuser.dialects.kernel.control import size_of
 from fuser.dialects.kernel.hopper import CHUNK, LINE, MAX_MMA_N, MMA_M, WARPGROUP
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedule import Stage
 from fuser.passes.iterdomain.schedulers.matmul.problem import (
     Problem,
     depth,
-    extent,
     operands,
     stride_along,
     tma_can_address,
@@ -97,7 +97,7 @@ class Footprint:
                 if access.dtype.size in (2, 4) and tma_can_address(access, problem.columns, others):
                     if access.op == "read":
                         self.loads[access] = access.dtype.size, bool(others)
-                    elif others and divides(CHUNK, extent(problem.columns) * access.dtype.size):
+                    elif others and divides(CHUNK, size_of(problem.columns) * access.dtype.size):
                         self.stores[stage] = access.dtype.size, True
 
     def ring(self, tile: Tile, stages: int) -> int:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from fuser.dialects.dtypes import BF16, F16
 from fuser.dialects.errors import ScheduleError
-from fuser.dialects.index import ONE, TRUE, ZERO, Expr, Var, divides, estimate, product, stride_of
+from fuser.dialects.index import ONE, TRUE, ZERO, Expr, Var, divides, estimate, stride_of
 from fuser.dialects.iterdomain.stages import Loop
-from fuser.dialects.kernel.control import extent_of
+from fuser.dialects.kernel.control import extent_of, size_of
 from fuser.dialects.kernel.hopper import CHUNK, MAX_BOX_RANK
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.alignment import refine_axes, unify_axes
@@ -120,12 +120,8 @@ def depth(stage: Stage) -> Run:
     return tuple(axis for axis in stage.domain if axis not in stage.keeps)
 
 
-def extent(run: Run) -> Expr:
-    return product(map(extent_of, run))
-
-
 def size(run: Run) -> int:
-    return estimate(extent(run))
+    return estimate(size_of(run))
 
 
 def stride_along(access: Value, run: Run) -> Expr | None:
@@ -137,7 +133,7 @@ def stride_along(access: Value, run: Run) -> Expr | None:
     last = steps[-1]
     if last is None or any(v.hint is None for v in last.vars):
         return None
-    return last if all(s is last * extent(run[at + 1 :]) for at, s in enumerate(steps)) else None
+    return last if all(s is last * size_of(run[at + 1 :]) for at, s in enumerate(steps)) else None
 
 
 def alignment(access: Value, inner: Run) -> int:
@@ -146,7 +142,7 @@ def alignment(access: Value, inner: Run) -> int:
     if array is None or stride_along(access, inner) is not ONE:
         return 0
     start = array.offset(access.index) - sum(
-        a * extent(inner[at + 1 :]) for at, a in enumerate(inner)
+        a * size_of(inner[at + 1 :]) for at, a in enumerate(inner)
     )
     return next(
         n for n in (16, 8, 4, 2, 1) if n <= array.align and divides(n, start * array.dtype.size)
@@ -164,7 +160,7 @@ def tma_can_address(access: Value, inner: Run, others: Sequence[Run] | set[Run])
         and alignment(access, inner) == CHUNK
         and len(axes) <= MAX_BOX_RANK
         and all(step is not None and step.lo > 0 for step in steps)
-        and all(extent(run) is not ONE for run in (inner, *others))
+        and all(size_of(run) is not ONE for run in (inner, *others))
     )
 
 
