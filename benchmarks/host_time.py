@@ -43,7 +43,7 @@ def compiles() -> dict[str, float]:
     from fuser.dialects.dtypes import BF16
     from fuser.dialects.target import DEFAULT_TARGET
     from fuser.dialects.types import Array
-    from fuser.pipelines.compile import build_module
+    from fuser.runtime.compile import build_module
     from fuser.tracing import Spec, trace
 
     def build(rows: int, length: int) -> object:

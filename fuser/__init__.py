@@ -23,15 +23,15 @@ if TYPE_CHECKING:
     from fuser.ops import tag
     from fuser.passes.iterdomain.schedule import Schedule
     from fuser.passes.iterdomain.schedulers.matmul import MatmulSchedule
-    from fuser.pipelines.compile import clear_cache
     from fuser.pipelines.pipeline import Pipeline
+    from fuser.runtime.compile import clear_cache
 else:
     _HOMES = {
         "MatmulSchedule": "passes.iterdomain.schedulers.matmul",
         "Pipeline": "pipelines.pipeline",
         "Schedule": "passes.iterdomain.schedule",
         "Simulator": "backend_sim",
-        "clear_cache": "pipelines.compile",
+        "clear_cache": "runtime.compile",
         "jit": "jitting",
         "ops": "ops",
         "parse": "dialects.module",

@@ -23,11 +23,11 @@ from fuser.dialects.op import set_name, walk
 from fuser.dialects.target import TARGETS, target_of
 from fuser.dialects.tensor import host
 from fuser.dialects.types import FULL_ALIGNMENT, Array, array_of
-from fuser.pipelines.compile import compile_module
 from fuser.pipelines.pipeline import Pipeline
-from fuser.pipelines.plan import solve
-from fuser.pipelines.reference import Reference
-from fuser.pipelines.view import View
+from fuser.runtime.compile import compile_module
+from fuser.runtime.plan import solve
+from fuser.runtime.reference import Reference
+from fuser.runtime.view import View
 from fuser.tools.command import read_source, run_tool, to_kernels
 
 Values = NDArray[Any]

@@ -11,10 +11,10 @@ import numpy as np
 from fuser.dialects.dtypes import BY_NUMPY, F64
 from fuser.dialects.errors import ArgumentError
 from fuser.dialects.types import Array
-from fuser.pipelines.libraries import library_of, view_of
-from fuser.pipelines.memo import Memo
-from fuser.pipelines.program import common_device
-from fuser.pipelines.view import View
+from fuser.runtime.libraries import library_of, view_of
+from fuser.runtime.memo import Memo
+from fuser.runtime.program import common_device
+from fuser.runtime.view import View
 from fuser.tracing import Spec, leaves, map_leaves
 from fuser.tracing.stand_in import StandIn
 

@@ -8,10 +8,10 @@ from fuser.backend_cuda import driver
 from fuser.backend_sim import Simulator
 from fuser.dialects.errors import FuserError
 from fuser.jitting.lowered import Lowered
-from fuser.pipelines.executable import Executable
-from fuser.pipelines.libraries import library_of
-from fuser.pipelines.program import CudaProgram, Program, SimulatedProgram
-from fuser.pipelines.reference import Reference
+from fuser.runtime.executable import Executable
+from fuser.runtime.libraries import library_of
+from fuser.runtime.program import CudaProgram, Program, SimulatedProgram
+from fuser.runtime.reference import Reference
 from fuser.tracing.session import where
 
 

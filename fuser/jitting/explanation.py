@@ -23,10 +23,10 @@ from fuser.dialects.op import walk
 from fuser.dialects.types import Array, array_of, dtype_of
 from fuser.jitting.lowered import Kernel, Lowered
 from fuser.passes.iterdomain.functions import schedules
-from fuser.pipelines import timing
-from fuser.pipelines.compile import build_module
-from fuser.pipelines.executable import Executable
-from fuser.pipelines.view import View
+from fuser.runtime import timing
+from fuser.runtime.compile import build_module
+from fuser.runtime.executable import Executable
+from fuser.runtime.view import View
 from fuser.tracing import Spec, trace
 
 _COPIED = 1 << 26

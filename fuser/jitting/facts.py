@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from fuser.dialects.index import ONE, Expr, const, estimate, row_major, symbol
 from fuser.dialects.index.expr import UNBOUNDED
 from fuser.dialects.types import Array
-from fuser.pipelines.view import View
+from fuser.runtime.view import View
 
 COMPILATIONS = 4
 MOST_DIVISOR = 16

@@ -19,11 +19,11 @@ from fuser.jitting.arguments import KEYS, Arguments, key_of
 from fuser.jitting.facts import History
 from fuser.jitting.launches import UNKNOWN, Choice, Launch, launch_of
 from fuser.jitting.variant import Variant, specialize
-from fuser.pipelines.compile import compile_module, find_device
-from fuser.pipelines.libraries import Recognizer, Staged, library_of, view_of
-from fuser.pipelines.memo import Memo
 from fuser.pipelines.pipeline import Pipeline
-from fuser.pipelines.program import MAX_KEYS, Program
+from fuser.runtime.compile import compile_module, find_device
+from fuser.runtime.libraries import Recognizer, Staged, library_of, view_of
+from fuser.runtime.memo import Memo
+from fuser.runtime.program import MAX_KEYS, Program
 from fuser.tracing.session import ACTIVE, where
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from typing import Any
 
 from fuser.jitting.arguments import Arguments, aliases
 from fuser.jitting.variant import Variant
-from fuser.pipelines.libraries import Run, library_of
-from fuser.pipelines.memo import Memo
-from fuser.pipelines.program import MAX_KEYS
+from fuser.runtime.libraries import Run, library_of
+from fuser.runtime.memo import Memo
+from fuser.runtime.program import MAX_KEYS
 from fuser.tracing import leaves
 
 Launch = Callable[[Sequence[Any]], Any]

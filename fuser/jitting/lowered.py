@@ -11,9 +11,9 @@ from fuser.backend_cuda.printer import join, kernels_of
 from fuser.dialects.errors import ArgumentError
 from fuser.jitting.arguments import Arguments
 from fuser.jitting.variant import Variant
-from fuser.pipelines.compile import targeted, tuned
 from fuser.pipelines.pipeline import Pipeline
-from fuser.pipelines.plan import Plan
+from fuser.runtime.compile import targeted, tuned
+from fuser.runtime.plan import Plan
 
 if TYPE_CHECKING:
     from fuser.backend_sim import Simulator

@@ -19,9 +19,9 @@ from fuser.dialects.types import Array, ArrayType
 from fuser.jitting.arguments import Arguments, aliases, key_of
 from fuser.jitting.facts import History
 from fuser.jitting.sharpening import sharpened, sharper_sizes
-from fuser.pipelines.libraries import facts_of
-from fuser.pipelines.plan import fits, solve
-from fuser.pipelines.program import NUMBERS
+from fuser.runtime.libraries import facts_of
+from fuser.runtime.plan import fits, solve
+from fuser.runtime.program import NUMBERS
 from fuser.tracing import Spec, Traced, trace
 
 _RUN_TIME_INTEGER = Spec(Array.of([], I64, memory="value"), weak=True)

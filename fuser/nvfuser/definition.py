@@ -21,8 +21,8 @@ from fuser.nvfuser.dtypes import DataType, cast, element, torch_dtype_to_nvfuser
 from fuser.nvfuser.errors import DefinitionError, InputError, MissingOpError
 from fuser.nvfuser.record import OPS, Record, Value, number, traced_at
 from fuser.nvfuser.tensors import axes_by_stride
-from fuser.pipelines.accuracy import mismatch, tolerance
-from fuser.pipelines.libraries.torch import FROM_TORCH, LIBRARY
+from fuser.runtime.accuracy import mismatch, tolerance
+from fuser.runtime.libraries.torch import FROM_TORCH, LIBRARY
 from fuser.tracing import leaves
 from fuser.tracing.session import conform, spell, where
 from fuser.tracing.tracer import Tracer

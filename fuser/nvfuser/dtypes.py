@@ -12,7 +12,7 @@ import numpy as np
 from fuser.dialects import dtypes
 from fuser.dialects.dtypes import BY_NUMPY, F32, I64, DType
 from fuser.nvfuser.errors import DefinitionError
-from fuser.pipelines.libraries.torch import FROM_TORCH
+from fuser.runtime.libraries.torch import FROM_TORCH
 from fuser.tracing.promotion import as_value
 from fuser.tracing.session import where
 from fuser.tracing.size import Size

@@ -11,8 +11,8 @@ import torch
 import fuser
 from fuser.dialects.errors import ArgumentError
 from fuser.dialects.target import Target
-from fuser.pipelines.compile import find_device
 from fuser.pipelines.pipeline import Pipeline
+from fuser.runtime.compile import find_device
 
 if TYPE_CHECKING:
     from fuser.backend_sim import Simulator

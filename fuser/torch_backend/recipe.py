@@ -34,7 +34,7 @@ from fuser.dialects.index import (
 from fuser.dialects.op import location
 from fuser.dialects.tensor.builder import Builder
 from fuser.dialects.types import Array, array_of
-from fuser.pipelines.libraries.torch import FROM_TORCH
+from fuser.runtime.libraries.torch import FROM_TORCH
 from fuser.torch_backend import aot
 from fuser.torch_backend.nodes import mutated, source_line, value
 from fuser.torch_backend.options import Options

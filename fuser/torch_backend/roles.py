@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from fuser.dialects.errors import IRError
 from fuser.dialects.index import ZERO, Expr
-from fuser.pipelines.memo import Memo
+from fuser.runtime.memo import Memo
 from fuser.torch_backend import aot
 from fuser.torch_backend.nodes import aten, mutated, op_name, packet, storage, tensors, value
 from fuser.torch_backend.options import Options

@@ -11,10 +11,10 @@ from typing import Any
 from fuser.dialects.index import Expr, evaluate
 from fuser.dialects.types import FULL_ALIGNMENT
 from fuser.jitting.facts import History
-from fuser.pipelines.compile import compile_module
-from fuser.pipelines.libraries import Run
-from fuser.pipelines.memo import Memo
-from fuser.pipelines.program import MAX_KEYS, Program
+from fuser.runtime.compile import compile_module
+from fuser.runtime.libraries import Run
+from fuser.runtime.memo import Memo
+from fuser.runtime.program import MAX_KEYS, Program
 from fuser.torch_backend.options import Options
 from fuser.torch_backend.recipe import Recipe, translate
 

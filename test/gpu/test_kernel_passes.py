@@ -10,7 +10,8 @@ from support.handwritten import Kernel, blank, integers
 
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.module import to_text
-from fuser.pipelines import Pipeline, compile_module
+from fuser.pipelines.pipeline import Pipeline
+from fuser.runtime.compile import compile_module
 
 BF16 = ml_dtypes.bfloat16
 PASSES = Pipeline.parse(

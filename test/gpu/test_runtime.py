@@ -13,7 +13,7 @@ from support import assert_close, randn
 import fuser
 from fuser.backend_cuda import launch
 from fuser.backend_cuda.driver import OutOfMemoryError
-from fuser.pipelines import timing
+from fuser.runtime import timing
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.needs_gpu

@@ -12,8 +12,8 @@ from fuser.dialects.scalar_ops import SCALAR_OPS, compute, convert
 from fuser.dialects.target import DEFAULT_TARGET
 from fuser.dialects.tensor.builder import Builder
 from fuser.dialects.types import Array
-from fuser.pipelines.compile import build_module, compile_module
 from fuser.pipelines.pipeline import Pipeline
+from fuser.runtime.compile import build_module, compile_module
 
 ANY_ZERO = {"max", "min", "fmax", "fmin"}
 REFERENCE_ULPS = 4

@@ -12,7 +12,9 @@ from fuser.dialects.dtypes import BY_NUMPY
 from fuser.dialects.kernel.hopper import fragment, swizzled
 from fuser.dialects.module import parse
 from fuser.dialects.tensor.host import functions
-from fuser.pipelines import Pipeline, compile_module, facts_of
+from fuser.pipelines.pipeline import Pipeline
+from fuser.runtime.compile import compile_module
+from fuser.runtime.libraries import facts_of
 
 
 @dataclass(frozen=True)

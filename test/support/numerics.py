@@ -3,7 +3,7 @@
 import numpy as np
 
 from fuser.dialects.dtypes import BY_NUMPY
-from fuser.pipelines.accuracy import mismatch
+from fuser.runtime.accuracy import mismatch
 
 
 def randn(*shape, dtype=np.float32, seed=0):

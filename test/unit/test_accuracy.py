@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support import randn
 
-from fuser.pipelines.accuracy import mismatch, tolerance
+from fuser.runtime.accuracy import mismatch, tolerance
 
 FLOATS = [np.float64, np.float32, np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn]
 

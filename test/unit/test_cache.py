@@ -13,8 +13,8 @@ from fuser.dialects.dtypes import F32
 from fuser.dialects.index import symbol
 from fuser.dialects.target import TARGETS
 from fuser.dialects.types import Array
-from fuser.pipelines import compile, disk
-from fuser.pipelines.memo import Memo
+from fuser.runtime import compile, disk
+from fuser.runtime.memo import Memo
 from fuser.tracing import Spec, trace
 
 

@@ -15,8 +15,9 @@ LAYERS = {
     "passes": {"dialects"},
     "backend_cuda": {"dialects"},
     "backend_sim": {"dialects"},
-    "pipelines": {"dialects", "passes", "backend_cuda", "backend_sim"},
-    "tools": {"dialects", "passes", "backend_cuda", "backend_sim", "pipelines"},
+    "pipelines": {"dialects", "passes"},
+    "runtime": {"dialects", "passes", "backend_cuda", "backend_sim", "pipelines"},
+    "tools": {"dialects", "passes", "backend_cuda", "backend_sim", "pipelines", "runtime"},
 }
 
 
@@ -34,8 +35,8 @@ def imports(file):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_one_way(layer):
-    allowed = {layer, "lazy", *LAYERS[layer]}
-    for file in (ROOT / layer).rglob("*.py"):
+    allowed = {layer, *LAYERS[layer]}
+    for file in (ROOT / "fuser" / layer).resolve().rglob("*.py"):
         assert set(imports(file)) <= allowed, file
 
 

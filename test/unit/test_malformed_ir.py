@@ -13,7 +13,7 @@ from fuser.dialects.errors import IRError
 from fuser.dialects.module import parse, to_text
 from fuser.dialects.tensor.builder import Builder
 from fuser.dialects.types import Array
-from fuser.pipelines import Pipeline
+from fuser.pipelines.pipeline import Pipeline
 from fuser.tools import opt
 
 LIT = Path(__file__).parents[1] / "lit"

@@ -9,8 +9,8 @@ from support import check
 
 import fuser
 from fuser.backend_cuda.driver import OutOfMemoryError
-from fuser.pipelines import disk, timing, tuning
-from fuser.pipelines.compile import tuned
+from fuser.runtime import disk, timing, tuning
+from fuser.runtime.compile import tuned
 
 
 def two_kernels(x, y):

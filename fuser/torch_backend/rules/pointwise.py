@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from fuser.dialects.dtypes import BOOL, DType
 from fuser.dialects.index import Expr
 from fuser.dialects.types import array_of
-from fuser.pipelines.libraries.torch import FROM_TORCH, TO_TORCH
+from fuser.runtime.libraries.torch import FROM_TORCH, TO_TORCH
 from fuser.torch_backend.nodes import aten, prims
 from fuser.torch_backend.rules.site import Kind, Operand, Site, rule, widened
 

@@ -30,9 +30,9 @@ from cuda.bindings import driver as cuda
 from fuser.backend_cuda import Source, launch, tensor_maps
 from fuser.backend_cuda.driver import Device, call, fail
 from fuser.dialects.index import evaluate
-from fuser.pipelines.libraries import STAGING, Library, Run
-from fuser.pipelines.plan import Plan, Step
-from fuser.pipelines.view import View, overwritten
+from fuser.runtime.libraries import STAGING, Library, Run
+from fuser.runtime.plan import Plan, Step
+from fuser.runtime.view import View, overwritten
 
 _REMEMBERED_ADDRESSES = 64
 

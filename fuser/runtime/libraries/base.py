@@ -12,7 +12,7 @@ from fuser.backend_cuda import driver
 from fuser.backend_cuda.driver import Device
 from fuser.dialects.dtypes import BY_NUMPY, U8, DType
 from fuser.dialects.errors import ArgumentError
-from fuser.pipelines.view import View
+from fuser.runtime.view import View
 
 Run = Callable[..., list[Any]]
 """Runs a program on arguments that have been checked, and returns its results."""

@@ -21,8 +21,8 @@ from numpy.typing import NDArray
 
 from fuser.backend_cuda.driver import Device, call
 from fuser.dialects.errors import ArgumentError
-from fuser.pipelines.libraries.base import Library, Run, element_type
-from fuser.pipelines.view import View
+from fuser.runtime.libraries.base import Library, Run, element_type
+from fuser.runtime.view import View
 
 _call = threading.local()
 _releases = ThreadPoolExecutor(1, "fuser-jax")

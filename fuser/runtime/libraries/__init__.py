@@ -11,9 +11,9 @@ import numpy as np
 
 from fuser.dialects.errors import ArgumentError
 from fuser.dialects.types import Array
-from fuser.pipelines.libraries.base import Library, Recognizer, Run, download
-from fuser.pipelines.libraries.numpy import NUMPY, STAGING, Staged
-from fuser.pipelines.view import View
+from fuser.runtime.libraries.base import Library, Recognizer, Run, download
+from fuser.runtime.libraries.numpy import NUMPY, STAGING, Staged
+from fuser.runtime.view import View
 
 __all__ = [
     "NUMPY", "STAGING", "Library", "Recognizer", "Run", "Staged", "download", "facts_of",

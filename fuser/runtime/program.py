@@ -14,9 +14,9 @@ from xdsl.dialects.builtin import ModuleOp
 from fuser.backend_cuda import driver, launch
 from fuser.backend_cuda.printer import kernels_of
 from fuser.dialects.errors import ArgumentError
-from fuser.pipelines.executable import Executable
-from fuser.pipelines.host_code import HostCode, Setting
-from fuser.pipelines.libraries import (
+from fuser.runtime.executable import Executable
+from fuser.runtime.host_code import HostCode, Setting
+from fuser.runtime.libraries import (
     NUMPY,
     STAGING,
     Library,
@@ -26,9 +26,9 @@ from fuser.pipelines.libraries import (
     library_named,
     library_of,
 )
-from fuser.pipelines.memo import Memo
-from fuser.pipelines.plan import Plan
-from fuser.pipelines.view import View, overwritten
+from fuser.runtime.memo import Memo
+from fuser.runtime.plan import Plan
+from fuser.runtime.view import View, overwritten
 
 if TYPE_CHECKING:
     from fuser.backend_sim import Simulator

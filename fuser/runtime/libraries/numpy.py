@@ -11,8 +11,8 @@ from cuda.bindings import driver as cuda
 
 from fuser.backend_cuda.driver import LEGACY_STREAM, Allocation, Device, call
 from fuser.dialects.errors import ArgumentError
-from fuser.pipelines.libraries.base import Library, Run, strided_view
-from fuser.pipelines.view import View
+from fuser.runtime.libraries.base import Library, Run, strided_view
+from fuser.runtime.view import View
 
 
 class NumPy(Library):

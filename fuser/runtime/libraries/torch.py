@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from fuser.backend_cuda.driver import Device, call
 from fuser.dialects.dtypes import DTYPES
 from fuser.dialects.errors import ArgumentError
-from fuser.pipelines.libraries.base import Library, Recognizer, Run, element_type
-from fuser.pipelines.view import View
+from fuser.runtime.libraries.base import Library, Recognizer, Run, element_type
+from fuser.runtime.view import View
 
 TO_TORCH = {dtype: getattr(torch, dtype.numpy.name) for dtype in DTYPES}
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}

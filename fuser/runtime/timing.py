@@ -12,10 +12,10 @@ from cuda.bindings import driver as cuda
 
 from fuser.backend_cuda.driver import Device, call
 from fuser.dialects.types import Array
-from fuser.pipelines.executable import Executable
-from fuser.pipelines.libraries.numpy import Staged, Staging
-from fuser.pipelines.program import Call, CudaProgram
-from fuser.pipelines.view import View
+from fuser.runtime.executable import Executable
+from fuser.runtime.libraries.numpy import Staged, Staging
+from fuser.runtime.program import Call, CudaProgram
+from fuser.runtime.view import View
 
 CALLS, ROUNDS = 8, 5
 """A CUDA graph makes so many calls, so that the host's time does not count, so many times."""

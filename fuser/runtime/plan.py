@@ -13,7 +13,7 @@ from fuser.dialects.index import Const, Expr, Var, evaluate, stride_of
 from fuser.dialects.op import ops_in, walk
 from fuser.dialects.tensor import host
 from fuser.dialects.types import Array, array_of
-from fuser.pipelines.view import View
+from fuser.runtime.view import View
 
 
 @dataclass(frozen=True)

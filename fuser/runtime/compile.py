@@ -14,12 +14,12 @@ from fuser.dialects.errors import ArgumentError
 from fuser.dialects.module import to_text
 from fuser.dialects.op import Op, walk
 from fuser.dialects.target import Target, set_target
-from fuser.pipelines import disk
-from fuser.pipelines.executable import Executable
-from fuser.pipelines.memo import Memo
 from fuser.pipelines.pipeline import Pipeline
-from fuser.pipelines.program import CudaProgram, Program, SimulatedProgram
 from fuser.pipelines.registry import PASSES, pass_class
+from fuser.runtime import disk
+from fuser.runtime.executable import Executable
+from fuser.runtime.memo import Memo
+from fuser.runtime.program import CudaProgram, Program, SimulatedProgram
 
 if TYPE_CHECKING:
     from fuser.backend_sim import Simulator
@@ -59,7 +59,7 @@ def compile_module(
 
 def tuned(pipeline: Pipeline | None, device: driver.Device) -> Pipeline:
     """The pipeline with autotuning, unless it leaves nothing to the automatic schedulers."""
-    from fuser.pipelines.tuning import Autotune
+    from fuser.runtime.tuning import Autotune
 
     pipeline = pipeline or Pipeline.default()
     if "auto-schedule" not in pipeline.names:

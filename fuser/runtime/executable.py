@@ -17,7 +17,7 @@ from fuser.dialects.dtypes import BY_NAME, DType
 from fuser.dialects.index import Const, Expr, Var, const
 from fuser.dialects.index.expr import _var, node
 from fuser.dialects.target import Target, target_of
-from fuser.pipelines.plan import Plan
+from fuser.runtime.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,9 @@ from fuser.dialects.op import set_name, walk
 from fuser.dialects.target import set_target, target_of
 from fuser.dialects.tensor import host
 from fuser.passes.iterdomain.auto_schedule import VARIANTS, AutoSchedule
-from fuser.pipelines import disk, timing
-from fuser.pipelines.executable import Executable
 from fuser.pipelines.pipeline import Pipeline
+from fuser.runtime import disk, timing
+from fuser.runtime.executable import Executable
 
 FORMAT = 1
 MARGIN = 0.99

@@ -9,8 +9,8 @@ from typing import Any
 import cupy
 
 from fuser.backend_cuda.driver import Device
-from fuser.pipelines.libraries.base import Library, Run, strided_view
-from fuser.pipelines.view import View
+from fuser.runtime.libraries.base import Library, Run, strided_view
+from fuser.runtime.view import View
 
 
 class CuPy(Library):

@@ -16,7 +16,7 @@ from fuser.dialects.op import walk
 from fuser.dialects.tensor import compute, host
 from fuser.dialects.tensor.interpreter import interpret
 from fuser.dialects.types import array_of, dtype_of
-from fuser.pipelines.accuracy import mismatch, tolerance
+from fuser.runtime.accuracy import mismatch, tolerance
 
 Values = NDArray[Any]
 

@@ -1,0 +1,1 @@
+"""The runtime: compiled programs, their host code and caches, and the array libraries."""
