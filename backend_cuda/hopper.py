@@ -8,6 +8,8 @@ from fuser.backend_cuda.writer import WORD, Forms, Writer, is_packed
 from fuser.dialects.index import Expr
 from fuser.dialects.kernel import hopper
 from fuser.dialects.kernel.control import FuncOp
+from fuser.dialects.kernel.memory import written_by
+from fuser.dialects.op import walk
 from fuser.dialects.types import array_of, dtype_of
 
 _WAIT = """__device__ __forceinline__ void fuser_mbarrier_wait(unsigned address, int parity) {
@@ -18,6 +20,9 @@ _WAIT = """__device__ __forceinline__ void fuser_mbarrier_wait(unsigned address,
                "@!done bra AGAIN;\\n"
                "}" :: "r"(address), "r"(parity) : "memory");
 }"""
+_WAIT_FOR_CLUSTER = _WAIT.replace("_wait(", "_wait_cluster(").replace(
+    ".parity.", ".parity.acquire.cluster."
+)
 _ON_PEER = """__device__ __forceinline__ unsigned fuser_on_peer(unsigned address, int rank) {
   unsigned r;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(r) : "r"(address), "r"(rank));
@@ -30,7 +35,6 @@ __device__ __forceinline__ unsigned long long fuser_descriptor(
   return fields >> 32 << 32 | low;
 }"""
 _FENCES = {
-    "proxy": "fence.proxy.async.shared::cta",
     "mbarrier": "fence.mbarrier_init.release.cluster",
     "mma": "wgmma.fence.sync.aligned",
 }
@@ -54,7 +58,8 @@ def _arrive(out: Writer, op: hopper.MBarrierArriveOp) -> None:
     if op.peer is not None:
         out.helper(_ON_PEER)
         address = f"fuser_on_peer({address}, {out.int32(op.peer)})"
-        instruction = "mbarrier.arrive.shared::cluster.b64 _, [%0]"
+        scope = ".release.cluster" if _passes_data_to_peers(op) else ""
+        instruction = f"mbarrier.arrive{scope}.shared::cluster.b64 _, [%0]"
     elif op.bytes:
         instruction = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], {op.bytes}"
     else:
@@ -63,9 +68,37 @@ def _arrive(out: Writer, op: hopper.MBarrierArriveOp) -> None:
 
 
 def _wait(out: Writer, op: hopper.MBarrierWaitOp) -> None:
-    out.helper(_WAIT)
+    wide = _passes_data_to_peers(op)
+    out.helper(_WAIT_FOR_CLUSTER if wide else _WAIT)
     address = out.shared_address(op.barriers, op.slot)
-    out.line(f"fuser_mbarrier_wait({address}, {out.int32(op.parity)});")
+    out.line(f"fuser_mbarrier_wait{'_cluster' * wide}({address}, {out.int32(op.parity)});")
+
+
+def _passes_data_to_peers(op: hopper.MBarrierOp) -> bool:
+    """Whether peers arrive at these mbarriers for more than to free the slot of a multicast.
+
+    Such an arrival and its wait need the scope of the cluster, which costs more than a block's.
+    """
+    others = [use.operation for use in op.barriers.uses]
+    remote = any(isinstance(o, hopper.MBarrierArriveOp) and o.peer is not None for o in others)
+    return remote and not any(isinstance(o, hopper.TmaLoadOp) and o.multicast for o in others)
+
+
+def _fence(out: Writer, op: hopper.FenceOp) -> None:
+    """A proxy fence covers global memory too if TMA and threads both use one array."""
+    if op.kind != "proxy":
+        return out.asm(_FENCES[op.kind])
+    func = op.parent_op()
+    while not isinstance(func, FuncOp):
+        assert func is not None
+        func = func.parent_op()
+    mapped = {described.array for described in walk(func, hopper.TensorMapOp)}
+    mixed = any(
+        not isinstance(use.operation, hopper.TensorMapOp)
+        for array in mapped & written_by(func)
+        for use in array.uses
+    )
+    out.asm("fence.proxy.async" if mixed else "fence.proxy.async.shared::cta")
 
 
 def _box(out: Writer, op: hopper.TmaOp) -> list[str]:
@@ -149,7 +182,7 @@ FORMS: Forms = {
     hopper.MBarrierInitOp: _init,
     hopper.MBarrierArriveOp: _arrive,
     hopper.MBarrierWaitOp: _wait,
-    hopper.FenceOp: lambda out, op: out.asm(_FENCES[op.kind]),
+    hopper.FenceOp: _fence,
     hopper.TensorMapOp: lambda out, op: None,
     hopper.TmaLoadOp: _tma_load,
     hopper.TmaStoreOp: _tma_store,

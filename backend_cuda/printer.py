@@ -15,7 +15,7 @@ from fuser.backend_cuda.writer import Forms, Writer, plain
 from fuser.dialects.errors import IRError, ScheduleError
 from fuser.dialects.kernel.control import FuncOp, Launch, RequireOp
 from fuser.dialects.kernel.hopper import TensorMapOp
-from fuser.dialects.kernel.memory import AllocOp, MemoryOp
+from fuser.dialects.kernel.memory import AllocOp, written_by
 from fuser.dialects.op import walk
 from fuser.dialects.tensor import host
 from fuser.dialects.types import array_of, dtype_of
@@ -43,10 +43,6 @@ def kernels_of(module: ModuleOp) -> list[FuncOp]:
     for func in found:
         func.check(isinstance(func, FuncOp), "is not lowered to kernel.func yet")
     return [func for func in found if isinstance(func, FuncOp)]
-
-
-def written_by(func: FuncOp) -> set[SSAValue]:
-    return {buffer for op in walk(func, MemoryOp) for buffer in op.writes}
 
 
 def print_module(module: ModuleOp) -> str:

@@ -13,7 +13,7 @@ from fuser.backend_sim.buffers import Buffer, Region
 from fuser.backend_sim.shadow import Shadow
 from fuser.backend_sim.wave import Wave
 from fuser.dialects.kernel.control import FuncOp
-from fuser.dialects.kernel.hopper import CHUNK, StMatrixOp, TmaOp, WgmmaOp
+from fuser.dialects.kernel.hopper import CHUNK, StMatrixOp, TmaLoadOp, TmaOp, WgmmaOp
 from fuser.dialects.kernel.memory import AllocOp, Transfer
 from fuser.dialects.op import walk
 
@@ -27,6 +27,7 @@ class Stretch:
     start: int
     size: int
     granule: int
+    filled_by_tma: bool
 
 
 class Arena:
@@ -51,7 +52,8 @@ class Arena:
         for start, end, group in overlapping(spans):
             start, end = start - start % CHUNK, end + -end % CHUNK
             sizes = (n for op in group for n in (self._offsets[op], _narrowest(op)))
-            stretch = Stretch(start, max(end - start, CHUNK), math.gcd(CHUNK, *sizes))
+            filled = any(isinstance(u.operation, TmaLoadOp) for op in group for u in op.result.uses)
+            stretch = Stretch(start, max(end - start, CHUNK), math.gcd(CHUNK, *sizes), filled)
             self._stretches |= dict.fromkeys(group, stretch)
 
     def allocate(self, wave: Wave, op: AllocOp, name: str, iteration: Hashable) -> Buffer:
@@ -63,6 +65,7 @@ class Arena:
             memory = np.full(stretch.size * len(wave.blocks), POISON, np.uint8)
             cells = len(memory) // stretch.granule
             wave.shadows.append(Shadow(wave.order, cells))
+            wave.shadows[-1].exposed = stretch.filled_by_tma
             region = Region(stretch.granule, wave.shadows[-1], np.zeros(cells, np.int32))
             wave.regions[stretch] = memory, region
         memory, region = wave.regions[stretch]

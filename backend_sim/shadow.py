@@ -51,8 +51,13 @@ class Trail:
         self.records[time] = cells, agents, self.latest[cells]
         self.latest[cells] = time
 
-    def check(self, order: Ordering, cells: Ints, stamps: Ints) -> None:
-        """Checks the access of this moment, whose threads `stamps` already names, against all."""
+    def check(
+        self, order: Ordering, cells: Ints, stamps: Ints, ordinary: list[Ints] | None = None
+    ) -> None:
+        """Checks the access of this moment, whose threads `stamps` already names, against all.
+
+        The stamps of those that threads made, and not the asynchronous proxy, join `ordinary`.
+        """
         visited = set(distinct(self.latest[cells]).tolist())
         pending = [-time for time in visited]
         heapq.heapify(pending)
@@ -68,6 +73,9 @@ class Trail:
                 threads = distinct(found[hit] & AGENT)
                 others = np.full(len(threads), agents)
             else:
+                if ordinary is not None and np.count_nonzero(hit):
+                    makers = np.broadcast_to(agents, hit.shape)[hit]
+                    ordinary.append(distinct(makers) + (time << TIME_SHIFT))
                 foreign = hit & (found & AGENT != agents)
                 threads, others = (
                     found[foreign] & AGENT,
@@ -98,7 +106,7 @@ class Shadow:
         self.atomics = Trail(size, "updated")
         self.settled = 0
         self.exposed = False
-        """Whether an asynchronous op or another block has read here."""
+        """Whether an asynchronous op or another block may come here, so that reads are kept."""
 
     def settle(self) -> None:
         self.settled = self.order.now
@@ -142,8 +150,8 @@ class Shadow:
             raise Race(cell, thread, self.stamps[cell] & AGENT, now, "wrote")
         self._overwrite(cells)
 
-    def write_async(self, cells: Ints, thread: int, agent: int) -> None:
-        """A write that one thread starts."""
+    def write_async(self, cells: Ints, thread: int, agent: int) -> Ints:
+        """A write that one thread starts. Gives the stamps of the ordinary accesses before it."""
         found = self.stamps[cells]
         stamps = distinct(found)
         issuers = np.full(len(stamps), thread)
@@ -152,8 +160,10 @@ class Shadow:
             stamp = stamps[known.argmin()]
             raise Race(cells[found == stamp][0], thread, stamp & AGENT, time_of(stamp), "wrote")
         self.stamps[cells] = self.order.now << TIME_SHIFT | thread
-        self._overwrite(cells)
+        ordinary = [stamps[(stamps > 0) & (stamps < ASYNCHRONOUS)]]
+        self._overwrite(cells, ordinary)
         self.hand_over(cells, agent)
+        return np.sort(np.concatenate(ordinary))
 
     def hand_over(self, cells: Ints, agent: int) -> None:
         """Makes the write of this moment that of an asynchronous agent."""
@@ -163,10 +173,10 @@ class Shadow:
         """Makes an asynchronous write that has just ended an ordinary one of `threads`."""
         self.stamps[cells] = threads + (self.order.now << TIME_SHIFT)
 
-    def _overwrite(self, cells: Ints) -> None:
+    def _overwrite(self, cells: Ints, ordinary: list[Ints] | None = None) -> None:
         for trail in (self.reads, self.atomics):
             if trail.records:
-                trail.check(self.order, cells, self.stamps)
+                trail.check(self.order, cells, self.stamps, ordinary)
                 trail.latest[cells] = 0
 
     def _after(self, trail: Trail, cells: Ints, threads: Ints) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from fuser.backend_sim.compiler import BLOCKED, Compiler, Step, translate
 from fuser.backend_sim.lanes import Ints, Lanes, Mask, Strand, Value
+from fuser.backend_sim.ops.mbarriers import MBarriers
 from fuser.backend_sim.ordering import NOTHING, Clock
 from fuser.backend_sim.wave import Wave
 from fuser.dialects.kernel.sync import BarrierOp
@@ -57,13 +58,16 @@ class ClusterBarriers:
         self.waited = self.arrived.copy()
         self.clocks: dict[tuple[int, int], Clock] = {}
 
-    def arrive(self, lanes: Lanes) -> None:
+    def arrive(self, lanes: Lanes, relaxed: bool) -> None:
         wave = self.wave
         warps = wave.whole(lanes, WARP)
         self._check(warps & (self.arrived > self.waited), "arrives again before it has waited")
         for place, threads in wave.by_block(lanes):
             meeting = self._meeting(place, threads)
-            released = wave.order.release(int(wave.blocks[place]), threads)
+            if relaxed:
+                released = wave[MBarriers].published_by(place, threads)
+            else:
+                released = wave.order.release(int(wave.blocks[place]), threads)
             self.clocks[meeting] = self.clocks.get(meeting, NOTHING) | released
         self.arrived += warps
 
@@ -125,8 +129,8 @@ def _block_barrier(op: BarrierOp, compiler: Compiler) -> Step:
 
 def _cluster_barrier(op: BarrierOp, compiler: Compiler) -> Step | None:
     def arrive(strand: Strand) -> None:
-        strand.wave[ClusterBarriers].arrive(strand.lanes)
-        if strand.lanes.full and not op.half:
+        strand.wave[ClusterBarriers].arrive(strand.lanes, op.relaxed)
+        if strand.lanes.full and not op.half and not op.relaxed:
             _sync_wave(strand.wave)
 
     def wait(strand: Strand) -> int | None:

@@ -22,6 +22,8 @@ class MBarrier:
     def __init__(self, wave: Wave, name: str, cell: Ints, count: int, lane: int) -> None:
         self.wave, self.name, self.cell, self.count, self.lane = wave, name, cell, count, lane
         self.agent = wave.order.new_agent(f"a TMA load on {name}")
+        self.publisher = wave.order.new_agent(f"the initialisation of {name}")
+        """Whoever knows of this agent has learnt of the mbarrier from a relaxed barrier."""
         self.made, self.fenced = wave.order.now, 0
         self.phase, self.missing, self.bytes = 0, count, 0
         self.observed = True
@@ -35,8 +37,11 @@ class MBarrier:
             return
         wave = self.wave
         maker = np.full(len(threads), wave.agents[self.lane])
+        publisher, made = (np.full(len(threads), n) for n in (self.publisher, self.made))
+        published = wave.order.ordered(publisher, made, threads)
         for time, problem in ((self.made, "race"), (self.fenced, "missing fence"))[: 1 + outside]:
             known = wave.order.ordered(maker, np.full(len(threads), time), threads) & (time > 0)
+            known |= published
             if not known.all():
                 user, first = (wave.grid.describe(a) for a in (threads[known.argmin()], maker[0]))
                 done = "initialised it" if problem == "race" else "fenced its initialisation"
@@ -93,6 +98,12 @@ class MBarriers:
             if lanes.mask[barrier.lane]:
                 barrier.fenced = self.wave.order.now
         self.unfenced = [barrier for barrier in self.unfenced if not barrier.fenced]
+
+    def published_by(self, place: int, threads: Ints) -> Clock:
+        """Knows only of the mbarriers that these threads have initialised and fenced."""
+        lanes = set((place * self.wave.threads + threads).tolist())
+        fenced = (b for b in self.live.values() if b.fenced and b.lane in lanes)
+        return Clock({barrier.publisher >> SLOT_BITS: barrier.fenced for barrier in fenced})
 
     def find(self, buffer: Buffer, slot: int, place: int, threads: Ints, outside: bool) -> MBarrier:
         """The mbarrier that `threads` are about to use."""

@@ -1,8 +1,9 @@
-"""The asynchronous proxy: how TMA and wgmma reach shared memory, in chunks of 16 bytes."""
+"""The asynchronous proxy: how TMA and wgmma reach memory, and the fences that they need."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,33 @@ def swizzle(addresses: Ints, span: int) -> Ints:
     return np.asarray(addresses ^ (addresses >> 7 & max(span // CHUNK - 1, 0)) << 4)
 
 
+def start_read(
+    buffer: Buffer, cells: Ints, threads: Ints, agent: int, place: int | None = None
+) -> None:
+    """Checks a read that `threads` start. `place` is the block whose shared memory it is."""
+    if not (shadow := buffer.region.shadow):
+        return
+    try:
+        stamps = shadow.read_async(cells, threads, agent)
+    except Race as race:
+        raise buffer.explain(race, "reads") from None
+    ordinary = stamps[(stamps > 0) & (stamps < ASYNCHRONOUS)]
+    buffer.wave[ProxyFences].require(ordinary, threads, place, f"reads {buffer.name}")
+
+
+def start_write(
+    buffer: Buffer, cells: Ints, thread: int, agent: int, place: int | None = None
+) -> None:
+    """Checks a write that `thread` starts. `place` is the block whose shared memory it is."""
+    assert buffer.region.shadow
+    try:
+        ordinary = buffer.region.shadow.write_async(cells, thread, agent)
+    except Race as race:
+        raise buffer.explain(race, "writes") from None
+    buffer.wave[ProxyFences].require(ordinary, np.array([thread]), place, f"writes {buffer.name}")
+    buffer.define(cells)
+
+
 class Chunks:
     """The chunks of a shared buffer, in the block at `place`, that one op moves."""
 
@@ -41,36 +69,23 @@ class Chunks:
         If a mask says which elements are `used`, the others need not be defined.
         """
         buffer, cells, wave = self.buffer, self._cells, self.buffer.wave
-        assert buffer.region.shadow
-        try:
-            stamps = buffer.region.shadow.read_async(cells, threads, agent)
-        except Race as race:
-            raise buffer.explain(race, "reads") from None
+        start_read(buffer, cells, threads, agent, self.place)
         if used is not None:
             used = used.reshape(cells.shape[1], -1)
             used = used[:, np.arange(len(cells)) * used.shape[1] // len(cells)].T
         buffer.check_defined(cells if used is None else cells[used], threads[0])
-        if stamps[0] < ASYNCHRONOUS:
-            unfenced = wave[ProxyFences].uncovered(stamps[stamps < ASYNCHRONOUS], threads)
-            if len(unfenced):
-                cell = cells[buffer.region.shadow.stamps[cells] == unfenced[0]][0]
-                reader, writer = (wave.grid.describe(a) for a in (threads[0], unfenced[0] & AGENT))
-                problem = f"{reader} reads {buffer.element(cell)}, which {writer} wrote"
-                raise SanitizerError(f"missing proxy fence: {problem} with an ordinary op")
         wave[Visits].add(op, [self.place], [agent])
         return np.asarray(self._table.take(self._rows, 0))
 
     def write(self, op: Op, values: NDArray[Any], thread: int, agent: int) -> None:
         """Starts a write, which no one may look at who does not know `agent` to be done with it."""
         buffer = self.buffer
-        assert buffer.region.shadow
-        try:
-            buffer.region.shadow.write_async(self._cells, thread, agent)
-        except Race as race:
-            raise buffer.explain(race, "writes") from None
-        buffer.define(self._cells)
+        start_write(buffer, self._cells, thread, agent, self.place)
         buffer.wave[Visits].add(op, [self.place], [agent])
         self._table[self._rows] = values.reshape(len(self._rows), -1)
+
+
+Fence = tuple[int, Ints, Clock]
 
 
 class ProxyFences:
@@ -78,21 +93,40 @@ class ProxyFences:
 
     def __init__(self, wave: Wave) -> None:
         self.wave = wave
-        self.fences: dict[int, list[tuple[int, Ints, Clock]]] = defaultdict(list)
+        self.fences: dict[int, list[Fence]] = defaultdict(list)
 
     def add(self, place: int, threads: Ints) -> None:
         block, order = int(self.wave.blocks[place]), self.wave.order
         fence = order.now, block << SLOT_BITS | threads, order.release(block, threads)
         self.fences[block].append(fence)
 
-    def uncovered(self, stamps: Ints, readers: Ints) -> Ints:
-        """The writes for which no fence lies between them and `readers`."""
+    def require(self, stamps: Ints, issuers: Ints, place: int | None, access: str) -> None:
+        """Checks that a fence lies between each ordinary access of `stamps` and all `issuers`.
+
+        Only a block's own threads can fence its shared memory. Any thread can fence global memory.
+        """
+        if not len(stamps):
+            return
+        wave = self.wave
+        for block in list(self.fences) if place is None else [int(wave.blocks[place])]:
+            stamps = self._uncovered(stamps, issuers, self.fences[block])
+        if len(stamps):
+            issuer, other = (wave.grid.describe(a) for a in (issuers[0], stamps[0] & AGENT))
+            op = wave.order.ops[time_of(stamps[0])]
+            raise SanitizerError(
+                f"missing proxy fence: {issuer} {access} through the asynchronous proxy, after "
+                f"{other} used the same bytes with an ordinary op ({op.name} at {op.where}), and "
+                "no `kernel.fence proxy` lies between the two"
+            )
+
+    def _uncovered(self, stamps: Ints, issuers: Ints, fences: Sequence[Fence]) -> Ints:
+        """Those of `stamps`, which are sorted, that none of `fences` parts from `issuers`."""
         order = self.wave.order
-        for time, fencers, clock in reversed(self.fences[int(readers[0]) >> SLOT_BITS]):
+        for time, fencers, clock in reversed(fences):
             if not len(stamps) or time < time_of(stamps[0]):
                 break
-            agents, threads = np.tile(fencers, len(readers)), readers.repeat(len(fencers))
+            agents, threads = np.tile(fencers, len(issuers)), issuers.repeat(len(fencers))
             seen = order.ordered(agents, np.full(len(agents), time), threads)
-            if seen.reshape(len(readers), -1).any(1).all():
+            if seen.reshape(len(issuers), -1).any(1).all():
                 stamps = stamps[~clock.knows(stamps & AGENT, time_of(stamps))]
         return stamps

@@ -11,10 +11,9 @@ from fuser.backend_sim.buffers import Buffer
 from fuser.backend_sim.compiler import Compiler, Step, translate
 from fuser.backend_sim.lanes import Strand, in_lane
 from fuser.backend_sim.ops.mbarriers import MBarriers
-from fuser.backend_sim.ops.proxy import Chunks, swizzle
+from fuser.backend_sim.ops.proxy import Chunks, start_read, start_write, swizzle
 from fuser.backend_sim.ops.queues import Queues
 from fuser.backend_sim.ordering import Clock
-from fuser.backend_sim.shadow import Race
 from fuser.backend_sim.wave import Wave
 from fuser.dialects.index import evaluate
 from fuser.dialects.kernel.hopper import CHUNK, LINE, TensorMapOp, TmaLoadOp, TmaOp, TmaStoreOp
@@ -75,25 +74,16 @@ class Box:
         values = np.zeros(self.transfer.box, array.data.dtype)
         if self.positions.size:
             cells = array.cells(self.positions.ravel(), 1)
-            try:
-                if array.region.shadow:
-                    array.region.shadow.read_async(cells, thread, agent)
-            except Race as race:
-                raise array.explain(race, "reads") from None
+            start_read(array, cells, thread, agent)
             array.check_defined(cells, thread[0])
             values[*self.inside] = array.data.take(self.positions)
         return values
 
     def store(self, values: NDArray[Any], agent: int) -> None:
         array = self.array
-        assert array.region.shadow
         if self.positions.size:
             cells = array.cells(self.positions.ravel(), 1)
-            try:
-                array.region.shadow.write_async(cells, int(self.wave.agents[self.lane]), agent)
-            except Race as race:
-                raise array.explain(race, "writes") from None
-            array.define(cells)
+            start_write(array, cells, int(self.wave.agents[self.lane]), agent)
             array.data[self.positions] = values.reshape(self.transfer.box)[*self.inside]
 
 

@@ -1,8 +1,9 @@
 """Kernel ops for Hopper: mbarriers, TMA, wgmma and stmatrix.
 
-TMA and wgmma reach shared memory through the *asynchronous proxy*. They see an ordinary store or a
-stmatrix only if the thread that wrote it ran `kernel.fence proxy` and then synchronised with the
-thread that issues them. Their indices are not swizzled: they put `swizzled` on each element.
+TMA and wgmma reach memory through the *asynchronous proxy*, which barriers alone do not order after
+ordinary accesses. A `kernel.fence proxy` must lie between an ordinary write and any asynchronous
+access to the same bytes, and between an ordinary read and an asynchronous write. Their indices are
+not swizzled: they put `swizzled` on each element.
 """
 
 from __future__ import annotations
@@ -115,7 +116,7 @@ class MBarrierWaitOp(MBarrierOp):
 class FenceOp(Op):
     """Orders this thread's earlier work before later ops of another kind.
 
-    proxy      its writes to shared memory, before TMA and wgmma
+    proxy      its ordinary reads and writes, before TMA and wgmma
     mbarrier   the mbarriers that it initialised, before TMA and the other blocks of the cluster
     mma        its ordinary accesses to accumulators, before wgmma; whole warpgroups run this
     """

@@ -10,7 +10,7 @@ from fuser.dialects.dtypes import F32, I32, I64
 from fuser.dialects.fields import CONDITION, EXPR, EXPRS, FLAG, INT, one_of
 from fuser.dialects.index import ONE, TRUE, Const, Expr, divides
 from fuser.dialects.limits import MAX_STAGES
-from fuser.dialects.op import Op, Operand, Prop
+from fuser.dialects.op import Op, Operand, Prop, walk
 from fuser.dialects.types import Array, array_of, dtype_of
 
 
@@ -30,6 +30,11 @@ class MemoryOp(Op):
             self.check(
                 array_of(buffer).memory != "value", "cannot write an argument passed by value"
             )
+
+
+def written_by(root: Op) -> set[SSAValue]:
+    """The buffers that the ops in `root` write."""
+    return {buffer for op in walk(root, MemoryOp) for buffer in op.writes}
 
 
 class AllocOp(Op):

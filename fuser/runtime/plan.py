@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 
-from fuser.backend_cuda.printer import kernels_of, written_by
+from fuser.backend_cuda.printer import kernels_of
 from fuser.dialects.errors import ArgumentError
 from fuser.dialects.index import Const, Expr, Var, evaluate, stride_of
+from fuser.dialects.kernel.memory import written_by
 from fuser.dialects.op import ops_in, walk
 from fuser.dialects.tensor import host
 from fuser.dialects.types import Array, array_of

@@ -12,6 +12,7 @@ buffer is rewritten only when TMA has read it. Guards that TMA does not check it
       }                                         }
     }                                           kernel.mbarrier_wait %bars[full] parity ...
     ... kernel.load %s[...] ...                 ... kernel.load %s[...] ...
+                                                kernel.fence proxy
                                                 kernel.mbarrier_arrive %bars[empty]
 """
 
@@ -212,7 +213,8 @@ class _Kernel:
     ) -> tuple[int, list[Op]]:
         """The arrivals that free a slot, and the ops that make them, at every block that fills it.
 
-        A warp waits for its wgmma as one, so one lane can speak for it.
+        A warp waits for its wgmma as one, so one lane can speak for it. Ordinary reads may still be
+        in flight when their thread arrives, and TMA would overtake them but for a proxy fence.
         """
         launch = self.launch
         peers = launch.cluster if multicast else 1
@@ -221,7 +223,8 @@ class _Kernel:
             arrival = MBarrierArriveOp(bars, empty, lane % peers if multicast else None)
             return launch.threads // WARP * peers, [IfOp(less(lane, peers), [arrival])]
         ranks = [ZERO + rank for rank in range(peers)] if multicast else [None]
-        return launch.threads * peers, [MBarrierArriveOp(bars, empty, rank) for rank in ranks]
+        arrivals = [MBarrierArriveOp(bars, empty, rank) for rank in ranks]
+        return launch.threads * peers, [FenceOp("proxy"), *arrivals]
 
     def _drain(self, alloc: AllocOp, copies: Sequence[Copy], filled: bool) -> None:
         buffer = alloc.result

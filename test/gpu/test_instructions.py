@@ -22,6 +22,9 @@ from fuser.backend_cuda import build, print_module
         handwritten.serial_sum_with_tma_store,
         handwritten.cluster_rotation,
         handwritten.specialized_matmul,
+        handwritten.tma_refill,
+        lambda: handwritten.tma_refill(multicast=True),
+        handwritten.tma_after_threads,
     ],
 )
 def test_synchronisation(make, device):
@@ -65,3 +68,8 @@ def test_wgmma_descriptors(majors, swizzle, device):
 @pytest.mark.parametrize("n", [8, 72, 256])
 def test_wgmma_fragments(n, device):
     handwritten.wgmma(n=n, dtype=ml_dtypes.bfloat16).run(device)
+
+
+def test_a_proxy_fence_covers_global_memory_only_where_it_must():
+    assert "fence.proxy.async;" in print_module(handwritten.tma_after_threads().module())
+    assert "fence.proxy.async.shared::cta;" in print_module(handwritten.tma_store().module())

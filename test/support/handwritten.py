@@ -326,6 +326,60 @@ def tma_store(swizzle=128):
     return Kernel(text, {"x": x, "y": blank(*shape)}, {"y": expected})
 
 
+def tma_refill(multicast=False):
+    """Threads copy rows out of one buffer with ordinary loads, and TMA fills it again each time."""
+    x, peers = integers(5, 64, most=99), 1 + multicast
+    arrivals = " ".join(f"kernel.mbarrier_arrive %empty[0] of {rank}" for rank in range(peers))
+    text = f"""grid [1, 1, 1] block [64, 1, 1] cluster {peers} {{
+      %map = kernel.tensor_map %x shape [5, 64] strides [64, 1] box [1, 64]
+      %s = kernel.alloc : !tensor.array<[64], f32, shared> at 0
+      %full = kernel.alloc : !tensor.array<[1], ui64, shared> at 256
+      %empty = kernel.alloc : !tensor.array<[1], ui64, shared> at 264
+      kernel.if tid.x == 0 {{
+        kernel.mbarrier_init %full[0] count 1
+        kernel.mbarrier_init %empty[0] count {64 * peers}
+        kernel.fence mbarrier
+      }}
+      kernel.barrier cluster relaxed
+      kernel.for i < 5 {{
+        kernel.if tid.x == 0 {{
+          kernel.mbarrier_wait %empty[0] parity 1 - i mod 2  // freed
+          kernel.mbarrier_arrive %full[0] expect 256
+          kernel.if rank == 0 {{
+            kernel.tma_load %map at [i, 0] to %s[0] on %full[0] {"multicast" * multicast}
+          }}
+        }}
+        kernel.mbarrier_wait %full[0] parity i mod 2
+        kernel.copy 1 from %s[tid.x] to %y[rank * 320 + i * 64 + tid.x]
+        kernel.fence proxy
+        {arrivals}
+      }}
+      kernel.barrier cluster
+    }}"""
+    return Kernel(text, {"x": x, "y": blank(peers, 5, 64)}, {"y": np.stack([x] * peers)})
+
+
+def tma_after_threads():
+    """TMA overwrites shared memory that threads wrote, and loads global memory that they wrote."""
+    x = integers(64, most=99)
+    text = f"""grid [1, 1, 1] block [64, 1, 1] {{
+      %map = kernel.tensor_map %z shape [64] strides [1] box [64]
+      %s = kernel.alloc : !tensor.array<[64], f32, shared> at 0
+      {_one_mbarrier(256)}
+      kernel.copy 1 from %x[tid.x] to %s[tid.x]  // shared
+      kernel.copy 1 from %x[63 - tid.x] to %z[tid.x]  // global
+      kernel.fence proxy
+      kernel.barrier block  // written
+      kernel.if tid.x == 0 {{
+        kernel.mbarrier_arrive %full[0] expect 256
+        kernel.tma_load %map at [0] to %s[0] on %full[0]
+      }}
+      kernel.mbarrier_wait %full[0] parity 0
+      kernel.copy 1 from %s[tid.x] to %y[tid.x]
+    }}"""
+    return Kernel(text, {"x": x, "z": blank(64), "y": blank(64)}, {"y": x[::-1]})
+
+
 def stmatrix(count=4):
     """Stores `count` matrices with their rows in reverse order."""
     x = integers(32, count, 2, dtype=np.float16, most=999)

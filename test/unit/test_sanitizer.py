@@ -241,6 +241,40 @@ ASYNCHRONOUS = {
         lambda: good.specialized_matmul().replace("1 - i floordiv 2 mod 2", "1"),
         "early arrival|race",
     ),
+    "no proxy fence between a read and TMA": (
+        lambda: good.tma_refill().without("kernel.fence proxy"),
+        r"missing proxy fence: .* writes %s .*kernel.copy at k.mlir",
+    ),
+    "a proxy fence before the read": (
+        lambda: (
+            good.tma_refill()
+            .without("kernel.fence proxy")
+            .replace("kernel.copy", "kernel.fence proxy kernel.copy")
+        ),
+        "missing proxy fence",
+    ),
+    "no proxy fence in the block that a multicast reaches": (
+        lambda: good.tma_refill(multicast=True).replace(
+            "kernel.fence proxy", "kernel.if rank == 0 { kernel.fence proxy }"
+        ),
+        "missing proxy fence",
+    ),
+    "no proxy fence between a write and TMA's write": (
+        lambda: (
+            good.tma_after_threads()
+            .without("kernel.copy 1 from %x[tid.x] to %s[tid.x]")
+            .replace("kernel.fence proxy", f"kernel.fence proxy {copy('x[0]', 's[tid.x]')}")
+        ),
+        "missing proxy fence: .* writes %s",
+    ),
+    "no proxy fence between a global write and TMA's read": (
+        lambda: good.tma_after_threads().without("kernel.fence proxy"),
+        "missing proxy fence: .* reads %z",
+    ),
+    "a relaxed barrier for data": (
+        lambda: good.cluster_rotation().replace("cluster  // filled", "cluster relaxed"),
+        "race: .* reads %s",
+    ),
     "no fence before wgmma": (
         lambda: good.wgmma().without("kernel.fence mma"),
         "without `kernel.fence mma`",

@@ -12,6 +12,7 @@
 // CHECK-NEXT:     kernel.tma_load %x_map at [i, 0] to %s[([[FILL]] mod 4) * 128]
 // CHECK:        kernel.mbarrier_wait %mbarriers[[[USE:use.[0-9]+]] mod 4] parity [[USE]] floordiv 4
 // CHECK-NEXT:   kernel.load %s[([[USE]] mod 4) * 128 + tid.x]
+// CHECK-NEXT:   kernel.fence proxy
 // CHECK-NEXT:   kernel.mbarrier_arrive %mbarriers[[[USE]] mod 4 + 4]
 kernel.func @rows(%x: !tensor.array<[9, 100], f32>, %y: !tensor.array<[9, 128], f32>)
     grid [1, 1, 1] block [128, 1, 1] {
