@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from cuda.bindings import driver as cuda
-
+from fuser.backend_cuda import nvrtc
+from fuser.backend_cuda.bindings import IS_INSTALLED, cuda
 from fuser.dialects.errors import ArgumentError, FuserError
-from fuser.dialects.target import Target
+from fuser.dialects.target import MAX_CLUSTER, MAX_THREADS, Target
 
 OLDEST_CAPABILITY = 80
-OLDEST_DRIVER = 13000
 LEGACY_STREAM = 0
+_WAY_OUT = 'With device="sim", kernels run without a GPU'
+_EMPTY_KERNEL = b".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry empty() {ret;}\n\0"
 
 
 class DriverError(FuserError):
@@ -40,12 +42,32 @@ def call(function: Callable[..., Any], *args: Any) -> Any:
 
 
 @functools.cache
-def device_count() -> int:
+def _start() -> tuple[int, str]:
+    """How many GPUs there are; and if there is none, why."""
+    if not IS_INSTALLED:
+        return 0, "cuda-bindings is not installed"
     try:
         (status,) = cuda.cuInit(0)
-    except RuntimeError:  # No driver is installed.
-        return 0
-    return 0 if status else int(call(cuda.cuDeviceGetCount))
+    except RuntimeError:
+        return 0, "no CUDA driver was found"
+    if status and status != cuda.CUresult.CUDA_ERROR_NO_DEVICE:
+        return 0, f"the CUDA driver did not start: cuInit failed with {status.name} ({int(status)})"
+    return 0 if status else int(call(cuda.cuDeviceGetCount)), "no GPU was found"
+
+
+def device_count() -> int:
+    return _start()[0]
+
+
+def obstacle() -> str:
+    """Why kernels cannot run on this thread's GPU, or "" if they can."""
+    if not device_count():
+        return _start()[1]
+    try:
+        device()
+    except FuserError as error:
+        return error.message
+    return ""
 
 
 class Device:
@@ -55,11 +77,17 @@ class Device:
         self.index = index
         self._handle = call(cuda.cuDeviceGet, index)
         self.name: str = call(cuda.cuDeviceGetName, 256, self._handle).split(b"\0")[0].decode()
-        if (version := call(cuda.cuDriverGetVersion)) < OLDEST_DRIVER:
-            raise DriverError(f"the driver is for CUDA {version // 1000}; fuser needs 13 or newer")
+        driver, compiler = call(cuda.cuDriverGetVersion) // 1000, nvrtc.release()[0]
+        if driver < compiler:
+            raise DriverError(
+                f"the driver is for CUDA {driver}, and cannot load what NVRTC {compiler} builds; "
+                f"update it, or install fuser[cu12] for a CUDA 12 driver. {_WAY_OUT}"
+            )
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         if major * 10 + minor < OLDEST_CAPABILITY:
-            raise ArgumentError(f"{self.name} is sm_{major}{minor}; fuser needs sm_80 or newer")
+            raise ArgumentError(
+                f"{self.name} is sm_{major}{minor}, and fuser needs sm_80 or newer. {_WAY_OUT}"
+            )
         self.target = Target(
             f"sm_{major}{minor}",
             self.attribute("MULTIPROCESSOR_COUNT"),
@@ -67,6 +95,22 @@ class Device:
             self.attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
         )
         self.context = int(call(cuda.cuDevicePrimaryCtxRetain, self._handle))
+        if self.target.has_clusters:
+            self.target = dataclasses.replace(self.target, cluster=self._largest_cluster())
+
+    def _largest_cluster(self) -> int:
+        """How many blocks fit in a cluster if each needs a whole multiprocessor, by the driver."""
+        with self.current():
+            module = call(cuda.cuModuleLoadData, _EMPTY_KERNEL)
+            kernel, config = call(cuda.cuModuleGetFunction, module, b"empty"), cuda.CUlaunchConfig()
+            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call(cuda.cuFuncSetAttribute, kernel, limit, self.target.shared)
+            config.gridDimX, config.gridDimY, config.gridDimZ = MAX_CLUSTER, 1, 1
+            config.blockDimX, config.blockDimY, config.blockDimZ = MAX_THREADS, 1, 1
+            config.sharedMemBytes = self.target.shared
+            size = int(call(cuda.cuOccupancyMaxPotentialClusterSize, kernel, config))
+            call(cuda.cuModuleUnload, module)
+        return max(min(size, MAX_CLUSTER), 1)
 
     def __repr__(self) -> str:
         return f"cuda:{self.index}"
@@ -92,7 +136,7 @@ def device(index: int | None = None) -> Device:
     """The GPU of that number, or else the one that this thread is using."""
     count = device_count()
     if not count:
-        raise ArgumentError('no CUDA driver or GPU was found; device="sim" runs without one')
+        raise ArgumentError(f"{_start()[1]}. {_WAY_OUT}")
     if index is None:
         status, handle = cuda.cuCtxGetDevice()
         index = 0 if status else int(handle)

@@ -17,6 +17,8 @@ _ACQUIRE = """__device__ __forceinline__ int fuser_acquire(const int* address) {
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(r) : "l"(address) : "memory");
   return r;
 }"""
+_ASSERT_FAIL = """extern "C" __device__ __attribute__((noreturn)) void __assertfail(
+    const char* message, const char* file, unsigned line, const char* function, size_t size);"""
 _COMMIT = {
     "copy": "cp.async.commit_group",
     "bulk": "cp.async.bulk.commit_group",
@@ -57,6 +59,16 @@ def _bind(out: Writer, op: scalar.BindOp) -> None:
 def _let(out: Writer, op: control.LetOp) -> None:
     value = out.index(op.value)
     out.line(f"const {out.declare(op.var)} = {value};")
+
+
+def _assert(out: Writer, op: control.AssertOp) -> None:
+    """The message is written in octal escapes where it is not plain, so that it stays text."""
+    out.helper(_ASSERT_FAIL)
+    text = "".join(
+        chr(b) if chr(b) in " _.,:" or bytes([b]).isalnum() else f"\\{b:03o}"
+        for b in op.message.encode()
+    )
+    out.line(f'if (!{out.name(op.holds)}) __assertfail("{text}", "fuser", 0, __func__, 1);')
 
 
 def _for(out: Writer, op: control.ForOp) -> None:
@@ -107,6 +119,7 @@ FORMS: Forms = {
     scalar.TestOp: lambda out, op: out.define(op.result, out.condition(op.condition)),
     scalar.BindOp: _bind,
     control.RequireOp: lambda out, op: None,
+    control.AssertOp: _assert,
     control.LetOp: _let,
     control.ForOp: _for,
     control.IfOp: _if,

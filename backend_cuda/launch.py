@@ -6,12 +6,12 @@ import collections
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from cuda.bindings import driver as cuda
 
+from fuser.backend_cuda.bindings import cuda
 from fuser.backend_cuda.driver import Device, call
 from fuser.backend_cuda.printer import MAX_PARAMETERS
 from fuser.backend_cuda.source import Source
@@ -47,7 +47,6 @@ class _Arguments(threading.local):
 arguments = _Arguments()
 _loaded: weakref.WeakValueDictionary[tuple[int, bytes], Function] = weakref.WeakValueDictionary()
 _idle: collections.deque[tuple[Device, Any]] = collections.deque()
-_captured: set[object] = set()
 _lock = threading.Lock()
 
 
@@ -120,12 +119,6 @@ def load(device: Device, source: Source, cubin: bytes) -> Function:
         if function is None:
             function = _loaded[device.index, cubin] = Function(device, source, cubin)
         return function
-
-
-def keep_if_captured(stream: int, used: Iterable[object]) -> None:
-    """A CUDA graph may be replayed at any later time, so what it uses is kept for good."""
-    if cuda.cuStreamIsCapturing(stream)[1]:
-        _captured.update(used)
 
 
 def scalar_encoder(dtype: DType) -> Callable[[Any], bytes]:

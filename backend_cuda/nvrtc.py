@@ -10,13 +10,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from cuda.bindings import nvrtc
-from cuda.pathfinder import load_nvidia_dynamic_lib
-
+from fuser.backend_cuda.bindings import load_nvidia_dynamic_lib, nvrtc
 from fuser.dialects.errors import FuserError
 
 T = TypeVar("T")
-_OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v", "--no-cache", "--minimal")
+_OPTIONS = {
+    "--std=c++17": (12, 0),
+    "--fmad=false": (12, 0),
+    "--ptxas-options=-v": (12, 0),
+    "--minimal": (12, 4),
+    "--no-cache": (12, 9),
+}
+"""With the first release of NVRTC that knows each."""
 _FIRST_WITH_OWN_FEATURES = 90
 """From this architecture on, instructions such as wgmma and setmaxnreg need the suffix `a`."""
 
@@ -36,9 +41,16 @@ class Binary:
 
 
 @functools.cache
+def release() -> tuple[int, int]:
+    """That of the NVRTC in this process, which another library may have loaded first."""
+    _, major, minor = nvrtc.nvrtcVersion()
+    return major, minor
+
+
+@functools.cache
 def version() -> str:
     """NVRTC does not tell its patch level, so the size of its library stands for that."""
-    _, major, minor = nvrtc.nvrtcVersion()
+    major, minor = release()
     return f"{major}.{minor}+{os.path.getsize(load_nvidia_dynamic_lib('nvrtc').abs_path)}"
 
 
@@ -94,7 +106,8 @@ def _compile(text: str, arch: str, product: str) -> tuple[bytes, str]:
     """The CUBIN or the PTX, and the log."""
     suffix = "a" * (int(arch.removeprefix("sm_")) >= _FIRST_WITH_OWN_FEATURES)
     architecture = f"--gpu-architecture={arch}{suffix}"
-    options = [option.encode() for option in (architecture, *_OPTIONS)]
+    known = [option for option, since in _OPTIONS.items() if since <= release()]
+    options = [option.encode() for option in (architecture, *known)]
     status, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
     if status:
         raise BuildError(f"NVRTC cannot start: {status.name}")

@@ -11,8 +11,7 @@ import functools
 from collections.abc import Callable, Mapping
 from ctypes import c_uint32, c_uint64, c_void_p
 
-from cuda.bindings import driver as cuda
-
+from fuser.backend_cuda.bindings import cuda
 from fuser.backend_cuda.driver import call, fail
 from fuser.backend_cuda.source import TensorMap
 from fuser.dialects.index import evaluate

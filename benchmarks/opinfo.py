@@ -3,7 +3,7 @@
     python opinfo.py [--processes 16] [--samples 3] [--seconds 100] [--backward] [--only NAME,...]
 
 A GPU is used if there is one, else the simulator. One sample of every op and type comes first, then
-a second and so on, until the time is up. A sample is
+a second and so on, until the time is up. Every other one has a column-major input. A sample is
 
 - `right` or `wrong` if fuser ran some of it. Values, strides, arguments and, with `--backward`,
   gradients must be eager's. A float may also be as close to eager's float64 result as eager is,
@@ -61,7 +61,7 @@ def strides(x) -> list[int]:
     return [step for step, n in zip(x.stride(), x.shape, strict=True) if n > 1] if dense else []
 
 
-def judge(op, sample, backward: bool, device: str) -> tuple[str, str]:
+def judge(op, sample, backward: bool, device: str, transposed: bool = False) -> tuple[str, str]:
     import torch
     from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -74,9 +74,10 @@ def judge(op, sample, backward: bool, device: str) -> tuple[str, str]:
                 x.requires_grad
             )
 
-        args, kwargs = tree_map_only(
-            torch.Tensor, fresh, ((sample.input, *sample.args), sample.kwargs)
-        )
+        first = sample.input
+        if transposed and torch.is_tensor(first) and first.ndim > 1 and not first.is_sparse:
+            first = first.detach().mT.contiguous().mT.requires_grad_(first.requires_grad)
+        args, kwargs = tree_map_only(torch.Tensor, fresh, ((first, *sample.args), sample.kwargs))
         results = tree_leaves(run(*args, **kwargs))
         inputs = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
         losses = [x for x in results if getattr(x, "requires_grad", False)]
@@ -120,9 +121,7 @@ def judge(op, sample, backward: bool, device: str) -> tuple[str, str]:
     for i, (a, b) in enumerate(zip(got, want, strict=True)):
         if not is_close(a, b, lambda i=i: exact(i)):
             return "wrong", f"value {i}: {a!r:.150} instead of {b!r:.150}"
-        if strides(a) != strides(b) and strides(a) != strides(
-            outcome(compiled(backend="aot_eager_decomp_partition"))[i]
-        ):
+        if strides(a) != strides(b):
             return "wrong", f"value {i}: strides {a.stride()} instead of {b.stride()}"
     return "right", ""
 
@@ -157,9 +156,9 @@ def sweep(options: argparse.Namespace, deadline: float) -> Iterator[tuple[str, s
             )
             order = random.Random(options.seed).sample(range(len(samples)), len(samples))
             if turn < len(order):
-                verdict, detail = judge(
-                    op, samples[order[turn]], grad, "cuda" if device == "cuda" else "sim"
-                )
+                place = "cuda" if device == "cuda" else "sim"
+                transposed = (turn + options.seed) % 2 == 1
+                verdict, detail = judge(op, samples[order[turn]], grad, place, transposed)
                 yield verdict, op.full_name, f"{dtype} sample {order[turn]}: {detail}"
             if turn + 1 >= len(order) or verdict == "left":
                 cases.remove((op, dtype))

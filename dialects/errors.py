@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 
 class FuserError(Exception):
     """The base of every error that fuser raises on purpose."""
@@ -30,3 +32,17 @@ class ArgumentError(FuserError):
 
 class SanitizerError(FuserError):
     """The simulator saw a kernel do what would be undefined on a GPU."""
+
+
+class IndexOutOfRangeError(FuserError, IndexError):
+    """An index that is data lies outside its axis, and checking was asked for."""
+
+
+class FuserWarning(UserWarning):
+    """A call goes on, but may not do what its author expects."""
+
+
+def warn(message: str, where: str = "") -> None:
+    """Issues a `FuserWarning` at `where`, which is a `file:line` of the user's code if known."""
+    file, _, line = where.rpartition(":")
+    warnings.warn_explicit(message, FuserWarning, file or "<fuser>", int(line or 1))

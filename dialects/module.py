@@ -116,6 +116,7 @@ def _verify_op(op: Op, function: Function | None) -> None:
         allowed = op.dialect_name() in _DIALECTS_IN[function.dialect_name()]
         op.check(allowed and not isinstance(op, SymbolOp), f"cannot be in {function.name}")
     try:
+        op.verify_fields()
         inferred = tuple(op.infer())
         op.check(
             inferred in ((), tuple(op.result_types)), "its type does not follow from its operands"

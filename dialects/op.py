@@ -3,7 +3,7 @@
     class LoadOp(Op):
         name = "kernel.load"
         syntax = "$buffer[$index]{ if $mask}"
-        buffer = Operand()
+        buffer = Operand("array")
         index = Prop(EXPR)
         mask = Prop(CONDITION, TRUE)
 
@@ -25,9 +25,11 @@ from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 from xdsl.traits import NoTerminator
 
+from fuser.dialects.dtypes import BY_IR
 from fuser.dialects.errors import IRError
 from fuser.dialects.fields import TEXT, Kind
 from fuser.dialects.index import Expr, Var
+from fuser.dialects.types import ArrayType
 
 T = TypeVar("T")
 REQUIRED: Any = object()
@@ -62,12 +64,24 @@ class Field:
         self.name = name
 
 
-class Operand(Field):
+class _Values(Field):
+    """Operands that are each an "array" or a "scalar", or by default of any type."""
+
+    def __init__(self, sort: str = "") -> None:
+        self.sort = sort
+
+    def accepts(self, value: SSAValue) -> bool:
+        if self.sort == "array":
+            return isinstance(value.type, ArrayType)
+        return not self.sort or value.type in BY_IR
+
+
+class Operand(_Values):
     def __get__(self, op: Op, owner: type) -> SSAValue:
         return op._operands[self.position]
 
 
-class Operands(Field):
+class Operands(_Values):
     """Any number of operands, after all others."""
 
     def __get__(self, op: Op, owner: type) -> tuple[SSAValue, ...]:
@@ -160,6 +174,33 @@ class Op(Operation, metaclass=_OpClass):
     def check(self, holds: object, message: str) -> None:
         if not holds:
             raise IRError(f"{self.name}: {message}", self.where)
+
+    def verify_fields(self) -> None:
+        """Checks each operand and property against its declaration. `verify_` does the rest."""
+        fields = self.fields.values()
+        count, given = sum(isinstance(field, Operand) for field in fields), len(self.operands)
+        takes_more = any(isinstance(field, Operands) for field in fields)
+        self.check(given >= count if takes_more else given == count, f"has {given} operands")
+        for name in self.properties:
+            self.check(isinstance(self.fields.get(name), Prop), f"has no property `{name}`")
+        for name, field in self.fields.items():
+            if isinstance(field, _Values):
+                values = getattr(self, name)
+                for value in values if isinstance(field, Operands) else (values,):
+                    if not field.accepts(value):
+                        article = "an" if field.sort == "array" else "a"
+                        self.check(
+                            False, f"`{name}` must be {article} {field.sort}, not {value.type}"
+                        )
+            elif isinstance(field, Prop):
+                value = getattr(self, name)
+                self.check(value is not REQUIRED, f"`{name}` is missing")
+                if name in self.properties and not field.kind.accepts(value):
+                    self.check(False, f"`{name}` must be {field.kind.wanted}, not {value!r}")
+
+    def verify(self, verify_nested_ops: bool = True) -> None:
+        self.verify_fields()
+        super().verify(verify_nested_ops)
 
     def _props(self, role: str) -> Iterator[tuple[str, Any]]:
         for name in self._names_by_role.get(role, ()):

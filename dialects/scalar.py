@@ -29,6 +29,11 @@ class ConstantOp(ScalarOp):
     syntax = "$value : $type"
     value = Prop(NUMBER)
 
+    def verify_(self) -> None:
+        super().verify_()
+        finite = self.value - self.value == 0
+        self.check(dtype_of(self.result).kind == "f" or finite, f"{self.value} is no integer")
+
 
 class ApplyOp(ScalarOp):
     """An op of the scalar-op table."""
@@ -36,7 +41,7 @@ class ApplyOp(ScalarOp):
     name = "scalar.apply"
     syntax = "$op$args"
     op = Prop(WORD)
-    args = Operands()
+    args = Operands("scalar")
 
     def infer(self) -> Sequence[Attribute]:
         return [result_dtype(self.op, [dtype_of(arg) for arg in self.args]).ir]
@@ -47,7 +52,7 @@ class CastOp(ScalarOp):
 
     name = "scalar.cast"
     syntax = "$source to $type"
-    source = Operand()
+    source = Operand("scalar")
 
 
 class IndexOp(ScalarOp):
@@ -77,7 +82,7 @@ class BindOp(ScalarOp):
 
     name = "scalar.bind"
     syntax = "$value as $var"
-    value = Operand()
+    value = Operand("scalar")
     var = Prop(DECLARATION)
 
     def verify_(self) -> None:

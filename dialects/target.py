@@ -22,12 +22,16 @@ REGISTERS = 65536
 
 @dataclass(frozen=True)
 class Target:
-    """`shared` is the most shared memory of a block; `threads` fit on one multiprocessor."""
+    """`shared` is the most shared memory of a block; `threads` fit on one multiprocessor.
+
+    `cluster` is the most blocks that the device runs as a cluster, if its architecture has any.
+    """
 
     arch: str
     multiprocessors: int
     shared: int
     threads: int
+    cluster: int = MAX_CLUSTER
 
     @property
     def capability(self) -> int:
@@ -37,6 +41,12 @@ class Target:
     def has_clusters(self) -> bool:
         """Whether there are thread block clusters, and with them TMA."""
         return self.capability >= 90
+
+    @property
+    def largest_cluster(self) -> int:
+        """The most blocks that a schedule may put in one cluster: a power of two."""
+        most = min(self.cluster, self.multiprocessors) if self.has_clusters else 1
+        return 1 << most.bit_length() - 1
 
     @property
     def has_wgmma(self) -> bool:
@@ -61,6 +71,7 @@ class TargetAttr(Data[Target]):
 
     def print_parameter(self, printer: Printer) -> None:
         limits = "".join(f", {name} {getattr(self.data, name)}" for name in _LIMITS)
+        limits += f", cluster {self.data.cluster}" * (self.data.cluster != MAX_CLUSTER)
         printer.print_string(f"<{self.data.arch}{limits}>")
 
     @classmethod
@@ -71,7 +82,8 @@ class TargetAttr(Data[Target]):
                 parser.raise_error(f"`{arch}` is not an architecture such as sm_90")
             target = dataclasses.replace(TARGETS.get(arch, TARGETS["sm_89"]), arch=arch)
             while parser.parse_optional_punctuation(","):
-                name, value = parser.parse_keyword_in(_LIMITS), parser.parse_integer()
+                name = parser.parse_keyword_in((*_LIMITS, "cluster"))
+                value = parser.parse_integer()
                 if value < 1:
                     parser.raise_error(f"{name} must be positive")
                 target = dataclasses.replace(target, **{name: value})  # type: ignore[arg-type]

@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 __all__ = [
-    "ArgumentError", "FuserError", "MatmulSchedule", "Pipeline", "SanitizerError", "Schedule",
-    "ScheduleError", "Simulator", "TraceError", "clear_cache", "jit", "ops", "parse", "tag",
+    "ArgumentError", "FuserError", "FuserWarning", "IndexOutOfRangeError", "MatmulSchedule",
+    "Pipeline", "SanitizerError", "Schedule", "ScheduleError", "Simulator", "TraceError",
+    "clear_cache", "jit", "ops", "parse", "tag",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from fuser.dialects.errors import (
         ArgumentError,
         FuserError,
+        FuserWarning,
+        IndexOutOfRangeError,
         SanitizerError,
         ScheduleError,
         TraceError,

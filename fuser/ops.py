@@ -13,9 +13,16 @@ from fuser.dialects.tensor import composite
 from fuser.dialects.tensor.interpreter import interpret
 from fuser.tracing import creation, indexing, trace
 from fuser.tracing.elementwise import apply
-from fuser.tracing.promotion import as_operand, as_tracer, as_value, dtype_from, loop_dtypes
+from fuser.tracing.numbers import Number, as_shape, checked_shape
+from fuser.tracing.promotion import (
+    as_operand,
+    as_tracer,
+    as_value,
+    as_word,
+    dtype_from,
+    loop_dtypes,
+)
 from fuser.tracing.session import ACTIVE, builder, conform
-from fuser.tracing.size import as_shape, checked_shape
 from fuser.tracing.stand_in import call, implements
 from fuser.tracing.tracer import Tracer
 
@@ -93,7 +100,7 @@ def _random(draw: Callable[..., Any], shape: Any, seed: Any, offset: Any, dtype:
         raise TypeError(f"it makes floats, not {result.numpy}")
     state = []
     for x in (seed, offset):
-        word = as_tracer(I64.round(x) if isinstance(x, int) else x)
+        word = as_word(x)
         if word.place.dtype.kind not in "iu":
             raise TypeError(f"a seed and an offset are integers, not {word.dtype}")
         state.append(b.reshape(conform(as_value(word, I64), as_shape([1] * word.ndim)), []))
@@ -151,10 +158,12 @@ def tag(value: Any, name: str) -> Any:
 
 
 @implements(tag)
-def _tag(value: Any, name: str) -> Tracer:
+def _tag(value: Any, name: str) -> Any:
     if not isinstance(name, str):
         raise TypeError(f"a name is a string, not {name!r}")
+    if isinstance(value, Number):  # It is computed on the host, and so is no stage.
+        return value
     x = as_tracer(value)
     tagged = Tracer(x.place.tag(name))
-    tagged.is_scalar, tagged.weak = x.is_scalar, x.weak
+    tagged.is_scalar = x.is_scalar
     return tagged

@@ -4,17 +4,28 @@ from __future__ import annotations
 
 from xdsl.ir import Block
 
-from fuser.backend_sim.compiler import Compiler, Label, translate
+from fuser.backend_sim.compiler import Compiler, Label, Step, translate
 from fuser.backend_sim.lanes import Strand, varies
-from fuser.dialects.errors import IRError
+from fuser.dialects.errors import IndexOutOfRangeError, IRError
 from fuser.dialects.index import TRUE, Expr, Var, less, loop_var
-from fuser.dialects.kernel.control import ForOp, IfOp, LetOp, RequireOp
+from fuser.dialects.kernel.control import AssertOp, ForOp, IfOp, LetOp, RequireOp
 from fuser.dialects.kernel.sync import CombineOp
 
 
 @translate.register
 def _require(op: RequireOp, compiler: Compiler) -> None:
     """Checked before the launch."""
+
+
+@translate.register
+def _assert(op: AssertOp, compiler: Compiler) -> Step:
+    holds = compiler.value(op.holds)
+
+    def step(strand: Strand) -> None:
+        if not strand.lanes.pick(strand.slots[holds]).all():
+            raise IndexOutOfRangeError(op.message, op.where)
+
+    return step
 
 
 @translate.register

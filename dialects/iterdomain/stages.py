@@ -48,9 +48,15 @@ def _parse_loop(parser: Parser) -> Loop:
     return Loop(axis, parser.parse_keyword_in(KINDS) if bound else "serial")
 
 
+_LOOP = Kind(_parse_loop).limited(
+    lambda x: isinstance(x, Loop) and isinstance(x.axis, Var) and x.kind in KINDS,
+    f"a loop of a kind among {', '.join(KINDS)}",
+)
 DEPTH: Kind[int] = Kind(
     lambda parser: MOST if parser.parse_optional_keyword("most") else INT.parse(parser),
     lambda depth: "most" if depth == MOST else str(depth),
+    accepts=INT.accepts,
+    wanted=INT.wanted,
 )
 
 
@@ -94,7 +100,7 @@ class StageOp(Op):
     label = Prop(TEXT)
     domain = Prop(VARS)
     keeps = Prop(VARS)
-    loops = Prop(many(Kind(_parse_loop)))
+    loops = Prop(many(_LOOP))
     body = Body()
     reducers = Prop(many(one_of(REDUCERS)), ())
     matmul = Prop(FLAG, False)
@@ -136,6 +142,7 @@ class StageOp(Op):
         self.check(
             min(self.depth, self.padding, self.launch, self.buffers - 1) >= 0, "a count is too low"
         )
+        self.check(self.swizzle in (0, 32, 64, 128), "a swizzle spans 32, 64 or 128 bytes")
         known = set(self.domain)
         for op in self.body.ops:
             self.check(
@@ -160,7 +167,7 @@ class ReadOp(BodyOp):
 
     name = "iterdomain.read"
     syntax = "$source$index{ if $mask}"
-    source = Operand()
+    source = Operand("array")
     index = Prop(EXPRS)
     mask = Prop(CONDITION, TRUE)
 
@@ -175,8 +182,8 @@ class WriteOp(BodyOp):
 
     name = "iterdomain.write"
     syntax = "$value to $target$index{ if $mask}{ combine $combine}"
-    value = Operand()
-    target = Operand()
+    value = Operand("scalar")
+    target = Operand("array")
     index = Prop(EXPRS)
     mask = Prop(CONDITION, TRUE)
     combine = Prop(one_of(("add", "max")), "")
@@ -195,7 +202,7 @@ class YieldOp(BodyOp):
 
     name = "iterdomain.yield"
     syntax = "$values"
-    values = Operands()
+    values = Operands("scalar")
 
     def verify_(self) -> None:
         super().verify_()

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from xdsl.parser import Parser
 
+from fuser.dialects.dtypes import BOOL
 from fuser.dialects.fields import (
     CONDITION,
+    COUNT,
     DECLARATION,
     EXPR,
     EXPRS,
@@ -21,7 +23,7 @@ from fuser.dialects.fields import (
 )
 from fuser.dialects.index import Expr, Var, flatten, loop_var, product
 from fuser.dialects.index.parse import declare
-from fuser.dialects.op import Body, Op, Prop
+from fuser.dialects.op import Body, Op, Operand, Prop
 from fuser.dialects.target import MAX_BLOCK, MAX_CLUSTER, MAX_THREADS
 from fuser.dialects.tensor.host import Function
 
@@ -100,6 +102,12 @@ def _parse_launch(parser: Parser) -> Launch:
     return launch
 
 
+def _is_launch(launch: object) -> bool:
+    if not isinstance(launch, Launch) or (len(launch.grid), len(launch.block)) != (3, 3):
+        return False
+    return min(*launch.block, launch.cluster, *(n.hi for n in launch.grid)) > 0
+
+
 class FuncOp(Function):
     """A kernel. In a `cooperative` one all blocks run at once.
 
@@ -109,9 +117,9 @@ class FuncOp(Function):
 
     name = "kernel.func"
     syntax = "$sym_name$arguments $launch{ cooperative$cooperative}{ resident $resident} $body"
-    launch = Prop(Kind(_parse_launch))
+    launch = Prop(Kind(_parse_launch).limited(_is_launch, "a Launch with positive sizes"))
     cooperative = Prop(FLAG, False)
-    resident = Prop(INT, 0)
+    resident = Prop(COUNT, 0)
 
     def declares(self) -> Iterator[Var]:
         return iter(self.launch.vars)
@@ -140,6 +148,18 @@ class RequireOp(Op):
         self.check(isinstance(self.parent_op(), FuncOp), "belongs directly in kernel.func")
         symbolic = all(v.hint is not None for e in self.exprs() for v in e.vars)
         self.check(symbolic, "can depend only on symbols")
+
+
+class AssertOp(Op):
+    """Ends the launch with an error if `holds` is false. On a GPU, the context is then lost."""
+
+    name = "kernel.assert"
+    syntax = "$holds else $message"
+    holds = Operand("scalar")
+    message = Prop(TEXT)
+
+    def verify_(self) -> None:
+        self.check(self.holds.type == BOOL.ir, "tests an i1")
 
 
 class ForOp(Op):
@@ -185,4 +205,4 @@ class LetOp(Op):
         self.check(inside, f"`{self.value}` may leave the range of {self.var}")
 
 
-OPS: list[type[Op]] = [FuncOp, RequireOp, ForOp, IfOp, LetOp]
+OPS: list[type[Op]] = [FuncOp, RequireOp, AssertOp, ForOp, IfOp, LetOp]

@@ -60,7 +60,7 @@ class MBarrierOp(Op):
     bytes have landed as were expected; bytes may land first. The next phase starts at once.
     """
 
-    barriers = Operand()
+    barriers = Operand("array")
     slot = Prop(EXPR)
 
     def verify_(self) -> None:
@@ -140,7 +140,7 @@ class TensorMapOp(Op):
 
     name = "kernel.tensor_map"
     syntax = "$array{ offset $offset} shape $shape strides $strides box $box{ swizzle $swizzle}"
-    array = Operand()
+    array = Operand("array")
     shape = Prop(EXPRS)
     strides = Prop(EXPRS)
     box = Prop(INTS)
@@ -197,7 +197,7 @@ class TmaOp(MemoryOp):
 
     map = Operand()
     coordinates = Prop(EXPRS)
-    buffer = Operand()
+    buffer = Operand("array")
     index = Prop(EXPR)
 
     @property
@@ -222,7 +222,7 @@ class TmaLoadOp(TmaOp):
 
     name = "kernel.tma_load"
     syntax = "$map at $coordinates to $buffer[$index] on $barriers[$slot]{ multicast$multicast}"
-    barriers = Operand()
+    barriers = Operand("array")
     slot = Prop(EXPR)
     multicast = Prop(FLAG, False)
 
@@ -290,6 +290,11 @@ def _parse_layout(parser: Parser) -> MatrixLayout:
     return MatrixLayout(major, *numbers)
 
 
+_LAYOUT = Kind(_parse_layout).limited(
+    lambda x: isinstance(x, MatrixLayout) and x.major in ("k", "mn"), "a MatrixLayout"
+)
+
+
 def fragment(thread: Any, register: Any) -> tuple[Any, Any]:
     """The (m, n) of the element that a thread of a warpgroup holds in a register of wgmma's."""
     m = thread // WARP * 16 + register // 2 % 2 * 8 + thread % WARP // 4
@@ -311,13 +316,13 @@ class WgmmaOp(Collective, MemoryOp):
         "into $accumulator[$index]{ accumulate $accumulate}"
     )
     n = Prop(INT)
-    a = Operand()
+    a = Operand("array")
     a_index = Prop(EXPR)
-    a_layout = Prop(Kind(_parse_layout))
-    b = Operand()
+    a_layout = Prop(_LAYOUT)
+    b = Operand("array")
     b_index = Prop(EXPR)
-    b_layout = Prop(Kind(_parse_layout))
-    accumulator = Operand()
+    b_layout = Prop(_LAYOUT)
+    accumulator = Operand("array")
     index = Prop(EXPR)
     accumulate = Prop(CONDITION, TRUE)
 
@@ -354,7 +359,7 @@ class PinOp(MemoryOp):
 
     name = "kernel.pin"
     syntax = "$buffer"
-    buffer = Operand()
+    buffer = Operand("array")
 
     def verify_(self) -> None:
         array = array_of(self.buffer)
@@ -375,9 +380,9 @@ class StMatrixOp(Collective, MemoryOp):
     name = "kernel.stmatrix"
     syntax = "$count from $source[$source_index] to $target[$target_index]"
     count = Prop(INT)
-    source = Operand()
+    source = Operand("array")
     source_index = Prop(EXPR)
-    target = Operand()
+    target = Operand("array")
     target_index = Prop(EXPR)
 
     @property

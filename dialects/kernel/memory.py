@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from xdsl.ir import Attribute, SSAValue
 
 from fuser.dialects.dtypes import F32, I32, I64
-from fuser.dialects.fields import CONDITION, EXPR, EXPRS, FLAG, INT, one_of
+from fuser.dialects.fields import CONDITION, COUNT, EXPR, EXPRS, FLAG, INT, one_of
 from fuser.dialects.index import ONE, TRUE, Const, Expr, divides
 from fuser.dialects.limits import MAX_STAGES
 from fuser.dialects.op import Op, Operand, Prop, walk
@@ -51,7 +51,7 @@ class AllocOp(Op):
         ": $type{ at $offset}{ swizzle $swizzle}{ stages $stages}"
         "{ specialized$specialized}{ zeroed$zeroed}"
     )
-    offset = Prop(INT, -1)
+    offset = Prop(COUNT, -1)
     swizzle = Prop(INT, 0)
     stages = Prop(INT, 1)
     specialized = Prop(FLAG, False)
@@ -71,6 +71,7 @@ class AllocOp(Op):
         symbolic = all(v.hint is not None for v in array.size.vars)
         self.check(symbolic, "the size of a global buffer can depend only on symbols")
         self.check(not self.zeroed or array.memory == "global", "only a global buffer is zeroed")
+        self.check(self.offset < 0 or array.memory == "shared", "only shared memory has offsets")
         self.check(1 <= self.stages <= MAX_STAGES, f"a buffer has 1 to {MAX_STAGES} stages")
         self.check(self.swizzle in (0, 32, 64, 128), "a swizzle spans 32, 64 or 128 bytes")
 
@@ -83,7 +84,7 @@ class LoadOp(MemoryOp):
 
     name = "kernel.load"
     syntax = "$buffer[$index]{ of $peer}{ if $mask}"
-    buffer = Operand()
+    buffer = Operand("array")
     index = Prop(EXPR)
     mask = Prop(CONDITION, TRUE)
     peer = Prop[Expr | None](EXPR, None)  # type: ignore[arg-type]
@@ -111,8 +112,8 @@ class StoreOp(MemoryOp):
 
     name = "kernel.store"
     syntax = "$value to $buffer[$index]{ via $via}{ at $coordinates in $shape by $strides}"
-    value = Operand()
-    buffer = Operand()
+    value = Operand("scalar")
+    buffer = Operand("array")
     index = Prop(EXPR)
     via = Prop(one_of(("cp.async", "tma")), "")
     coordinates = Prop(EXPRS, ())
@@ -134,9 +135,9 @@ class StoreOp(MemoryOp):
 class Transfer(MemoryOp):
     """Moves `width` adjacent elements from one buffer to another."""
 
-    source = Operand()
+    source = Operand("array")
     source_index = Prop(EXPR)
-    target = Operand()
+    target = Operand("array")
     target_index = Prop(EXPR)
     width = Prop(INT)
 
@@ -229,8 +230,8 @@ class AtomicOp(MemoryOp):
     name = "kernel.atomic"
     syntax = "$op $value to $buffer[$index]{ ordered$ordered}"
     op = Prop(one_of(("add", "max")))
-    value = Operand()
-    buffer = Operand()
+    value = Operand("scalar")
+    buffer = Operand("array")
     index = Prop(EXPR)
     ordered = Prop(FLAG, False)
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from xdsl.ir import Attribute, SSAValue
 
 from fuser.dialects.dtypes import I32
-from fuser.dialects.fields import DECLARATION, EXPR, FLAG, INT, VARS, many, one_of
+from fuser.dialects.fields import COUNT, DECLARATION, EXPR, FLAG, INT, VARS, many, one_of
 from fuser.dialects.index import ZERO, Expr, Var
 from fuser.dialects.kernel.memory import MemoryOp
 from fuser.dialects.op import Op, Operand, Operands, Prop
 from fuser.dialects.reducers import REDUCERS
-from fuser.dialects.target import WARP
+from fuser.dialects.target import MAX_THREADS, WARP
 from fuser.dialects.types import array_of, dtype_of
 
 QUEUES = ("copy", "bulk", "mma")
@@ -41,7 +41,7 @@ class BarrierOp(Collective):
     scope = Prop(one_of(("block", "cluster")), "block")
     half = Prop(one_of(("arrive", "wait")), "")
     id = Prop[Expr](EXPR, ZERO)
-    threads = Prop(INT, 0)
+    threads = Prop(COUNT, 0)
     relaxed = Prop(FLAG, False)
 
     @property
@@ -52,6 +52,9 @@ class BarrierOp(Collective):
         self.check(not self.half or self.scope == "cluster", "only a cluster barrier has halves")
         self.check(not self.relaxed or self.scope == "cluster", "only a cluster barrier is relaxed")
         self.check(self.threads % WARP == 0, "joins whole warps")
+        self.check(self.threads <= MAX_THREADS, f"a block has at most {MAX_THREADS} threads")
+        named = self.threads or self.id is not ZERO
+        self.check(self.scope == "block" or not named, "a cluster barrier has no id or threads")
         self.check(self.id.lo >= 0 and self.id.hi < 16, "a block has barriers 0 to 15")
 
 
@@ -60,7 +63,7 @@ class ShuffleOp(Collective):
 
     name = "kernel.shuffle"
     syntax = "$value xor $xor"
-    value = Operand()
+    value = Operand("scalar")
     xor = Prop(INT)
 
     def infer(self) -> Sequence[Attribute]:
@@ -101,7 +104,7 @@ class SpinOp(MemoryOp):
 
     name = "kernel.spin"
     syntax = "$buffer[$index] until $goal"
-    buffer = Operand()
+    buffer = Operand("array")
     index = Prop(EXPR)
     goal = Prop(EXPR)
 
@@ -125,7 +128,7 @@ class CombineOp(Collective, MemoryOp):
     name = "kernel.combine"
     syntax = "$reducers $buffers over $over{ same $same}{ owner $owner}{ serial$serial}"
     reducers = Prop(many(one_of(REDUCERS)))
-    buffers = Operands()
+    buffers = Operands("array")
     over = Prop(VARS)
     owner = Prop[Var | None](DECLARATION, None)  # type: ignore[arg-type]
     serial = Prop(FLAG, False)

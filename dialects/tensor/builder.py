@@ -43,6 +43,7 @@ class Builder:
         self.block = Block() if before is None or before.parent is None else before.parent
         self.location: LocationAttr | None = None if before is None else before.location
         self._count = 0
+        self._checks: dict[SSAValue, str] = {}
 
     def insert(self, op: _Op) -> _Op:
         self._count += 1
@@ -66,7 +67,9 @@ class Builder:
     ) -> ModuleOp:
         """The program that returns `results`, with a declaration of each symbol that it uses."""
         strides = tuple(tuple(map(expr, layout)) for layout in layouts)
-        self.insert(host.ReturnOp(results, strides if any(strides) else ()))
+        strides = (*strides, *[()] * len(self._checks)) if any(strides) else ()
+        values = [*results, *self._checks]
+        self.insert(host.ReturnOp(values, strides, tuple(self._checks.values())))
         function = host.FuncOp(name, self.block)
         ops = walk(self.block, Op)
         types = [v.type for v in (*self.block.args, *(r for op in ops for r in op.results))]
@@ -75,6 +78,10 @@ class Builder:
         used += [e for op in ops for e in op.exprs()] + [e for layout in strides for e in layout]
         symbols = sorted({v for e in used for v in e.vars}, key=lambda v: v.name)
         return ModuleOp([*map(host.SymbolOp, symbols), function])
+
+    def require(self, condition: SSAValue, message: str) -> None:
+        """Makes the program fail with `message` unless every element of `condition` is true."""
+        self._checks[condition] = message
 
     def constant(self, value: Number, dtype: DType, shape: Shape = ()) -> SSAValue:
         op = compute.ConstantOp(dtype.round(value), type=Array.of(shape, dtype).ir)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import F32, F64, I32, I64, DType
-from fuser.dialects.index import Expr, product
+from fuser.dialects.index import ZERO, Expr, product
 from fuser.dialects.tensor.builder import Builder, Shape, shape_of
 from fuser.dialects.tensor.compute import IotaOp
 from fuser.dialects.tensor.views import ViewOp
@@ -65,6 +65,13 @@ def wrap_index(b: Builder, index: SSAValue, extent: Expr) -> SSAValue:
     if is_unsigned or isinstance(source, IotaOp):
         return index
     return b.map("where", b.map("lt", index, 0), b.map("add", index, b.size(extent)), index)
+
+
+def in_range(b: Builder, index: SSAValue, extent: Expr, wraps: bool) -> SSAValue:
+    """Whether each index lies on an axis. If it `wraps`, a negative one counts from the end."""
+    lowest = -extent if wraps and dtype_of(index).kind == "i" else ZERO
+    index = b.cast(index, I64)
+    return b.map("and", b.map("ge", index, b.size(lowest)), b.map("lt", index, b.size(extent)))
 
 
 def keep_last(b: Builder, indices: Sequence[SSAValue], shape: Shape) -> list[SSAValue]:

@@ -80,7 +80,7 @@ class MapOp(TensorOp):
     name = "tensor.map"
     syntax = "$op$args"
     op = Prop(WORD)
-    args = Operands()
+    args = Operands("array")
 
     def infer(self) -> Sequence[Attribute]:
         dtype = result_dtype(self.op, [array_of(arg).dtype for arg in self.args])
@@ -92,7 +92,7 @@ class CastOp(TensorOp):
 
     name = "tensor.cast"
     syntax = "$source to $dtype"
-    source = Operand()
+    source = Operand("array")
     dtype = Prop(DTYPE)
 
     def infer(self) -> Sequence[Attribute]:
@@ -104,7 +104,7 @@ class TagOp(TensorOp):
 
     name = "tensor.tag"
     syntax = "$source as $label"
-    source = Operand()
+    source = Operand("array")
     label = Prop(TEXT)
 
     def infer(self) -> Sequence[Attribute]:
@@ -118,7 +118,7 @@ class ReduceOp(TensorOp):
     name = "tensor.reduce"
     syntax = "$reducer$args over $axes"
     reducer = Prop(one_of(REDUCERS))
-    args = Operands()
+    args = Operands("array")
     axes = Prop(INTS)
 
     def infer(self) -> Sequence[Attribute]:
@@ -142,7 +142,7 @@ class ScanOp(TensorOp):
     name = "tensor.scan"
     syntax = "$reducer $source along $axis"
     reducer = Prop(one_of(("sum", "prod", "max", "min")))
-    source = Operand()
+    source = Operand("array")
     axis = Prop(INT)
 
     def infer(self) -> Sequence[Attribute]:
@@ -157,8 +157,8 @@ class MatmulOp(TensorOp):
 
     name = "tensor.matmul"
     syntax = "$left, $right"
-    left = Operand()
-    right = Operand()
+    left = Operand("array")
+    right = Operand("array")
 
     def infer(self) -> Sequence[Attribute]:
         a, b = array_of(self.left), array_of(self.right)
@@ -175,8 +175,8 @@ class GatherOp(TensorOp):
 
     name = "tensor.gather"
     syntax = "$source at$indices"
-    source = Operand()
-    indices = Operands()
+    source = Operand("array")
+    indices = Operands("array")
 
     def infer(self) -> Sequence[Attribute]:
         source, shape = array_of(self.source), self.common_shape(self.indices)
@@ -189,9 +189,9 @@ class ScatterOp(TensorOp):
 
     name = "tensor.scatter"
     syntax = "$updates into $base at$indices{ combine $combine}"
-    base = Operand()
-    updates = Operand()
-    indices = Operands()
+    base = Operand("array")
+    updates = Operand("array")
+    indices = Operands("array")
     combine = Prop(one_of(("add", "max")), "")
 
     def infer(self) -> Sequence[Attribute]:

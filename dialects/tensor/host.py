@@ -6,11 +6,15 @@ leaves a `tensor.func` that only allocates, calls, frees and returns. Later pass
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Collection
+
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import OpTraits
+from xdsl.ir import OpTraits, SSAValue
 from xdsl.parser import Parser
 from xdsl.traits import IsolatedFromAbove, NoTerminator
 
+from fuser.dialects.dtypes import BOOL, I32, I64
 from fuser.dialects.errors import IRError
 from fuser.dialects.fields import EXPRS, INT, INTS, TEXT, Kind, many, one_of
 from fuser.dialects.index import Var, symbol
@@ -34,10 +38,12 @@ def _spell_name(name: str) -> str:
     return f"@{name}" if name.isascii() and name.isidentifier() else f"@{TEXT.spell(name)}"
 
 
-NAME: Kind[str] = Kind(lambda parser: parser.parse_symbol_name().data, _spell_name)
+NAME: Kind[str] = Kind(lambda parser: parser.parse_symbol_name().data, _spell_name).of_type(
+    str, "a name"
+)
 SYMBOL: Kind[Var] = Kind(
     _parse_symbol, lambda v: f"{v} in [{v.lo}, {v.hi}] hint {v.hint}", "declares"
-)
+).of_type(Var, "a symbol")
 
 
 class SymbolOp(Op):
@@ -95,9 +101,9 @@ class WriteOp(Op):
 
     name = "tensor.write"
     syntax = "$value to $target{ at$indices}{ combine $combine}"
-    value = Operand()
-    target = Operand()
-    indices = Operands()
+    value = Operand("array")
+    target = Operand("array")
+    indices = Operands("array")
     combine = Prop(one_of(("add", "max")), "")
 
     def verify_(self) -> None:
@@ -105,6 +111,8 @@ class WriteOp(Op):
         self.check(self.target.owner is self.parent, "the target must be an argument")
         self.check(target.memory == "global", "the target must be in global memory")
         self.check(value.dtype is target.dtype, f"cannot store {value.dtype} in {target.dtype}")
+        self.check(not self.combine or target.dtype in (I32, I64), "only i32 and i64 can combine")
+        self.check(not self.combine or self.indices, "combines only at indices")
         if self.indices:
             check_indices(self, self.indices, target.rank, value.shape)
         else:
@@ -112,12 +120,30 @@ class WriteOp(Op):
 
 
 class ReturnOp(Op):
-    """Returns values. `layouts` gives each one's strides; `[]` or none at all means row-major."""
+    """Returns values. `layouts` gives each one's strides; `[]` or none at all means row-major.
+
+    The last values, one for each message in `checks`, are no results. They are arrays of bools, and
+    the program fails with that message if an element is false.
+    """
 
     name = "tensor.return"
-    syntax = "$values{ strides $layouts}"
-    values = Operands()
-    layouts = Prop(Kind(many(EXPRS).parse, many(EXPRS).spell), ())
+    syntax = "$values{ strides $layouts}{ checks $checks}"
+    values = Operands("array")
+    layouts = Prop(dataclasses.replace(many(EXPRS), role=""), ())
+    checks = Prop(many(TEXT), ())
+
+    @property
+    def conditions(self) -> tuple[SSAValue, ...]:
+        """The values that belong to `checks`."""
+        return self.values[len(self.values) - len(self.checks) :]
+
+    def drop_checks(self, dropped: Collection[SSAValue]) -> None:
+        """Removes the checks of these conditions."""
+        first = len(self.values) - len(self.checks)
+        kept = [i for i, value in enumerate(self.values) if i < first or value not in dropped]
+        self.checks = [self.checks[i - first] for i in kept[first:]] or ()
+        self.layouts = self.layouts and tuple(self.layouts[i] for i in kept)
+        self.operands = [self.values[i] for i in kept]
 
     def array(self, position: int) -> Array:
         """The type, with its layout, of what the caller gets."""
@@ -129,6 +155,8 @@ class ReturnOp(Op):
         self.check(isinstance(self.parent_op(), FuncOp), "belongs in tensor.func")
         self.check(self.next_op is None, "must come last")
         self.check(len(self.layouts) in (0, len(self.values)), "needs strides for all or none")
+        self.check(len(self.checks) <= len(self.values), "needs a value for each check")
+        self.check(all(array_of(x).dtype is BOOL for x in self.conditions), "checks arrays of i1")
         for value, strides in zip(self.values, self.layouts, strict=False):
             self.check(len(strides) in (0, array_of(value).rank), "needs a stride for each axis")
 
@@ -149,7 +177,7 @@ class CallOp(Op):
     name = "tensor.call"
     syntax = "$callee$args"
     callee = Prop(NAME)
-    args = Operands()
+    args = Operands("array")
 
 
 class FreeOp(Op):
@@ -157,7 +185,7 @@ class FreeOp(Op):
 
     name = "tensor.free"
     syntax = "$array"
-    array = Operand()
+    array = Operand("array")
 
 
 def functions(module: ModuleOp) -> dict[str, Function]:

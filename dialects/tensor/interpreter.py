@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import BY_NUMPY, F64, DType
-from fuser.dialects.errors import ArgumentError, IRError
+from fuser.dialects.errors import ArgumentError, IndexOutOfRangeError, IRError
 from fuser.dialects.index import Expr, Var, evaluate, stride_of
 from fuser.dialects.op import Op, ops_in
 from fuser.dialects.reducers import REDUCERS, State, identity_of
@@ -110,7 +110,11 @@ class _Interpreter:
             operands = [values[operand] for operand in op.operands]
             match op:
                 case host.ReturnOp():
-                    return [operand.copy() for operand in operands]
+                    count = len(operands) - len(op.checks)
+                    for holds, message in zip(operands[count:], op.checks, strict=True):
+                        if not holds.all():
+                            raise IndexOutOfRangeError(message, op.where)
+                    return [operand.copy() for operand in operands[:count]]
                 case host.WriteOp():
                     target = memory[op.target]
                     updates = convert(operands[0], BY_NUMPY[target.dtype])

@@ -18,7 +18,7 @@ Index = Sequence[Expr]
 class ViewOp(TensorOp):
     """An op whose element at an index is its source's at `source_index(index)`."""
 
-    source = Operand()
+    source = Operand("array")
 
     def source_index(self, index: Index) -> Index:
         raise NotImplementedError
@@ -106,7 +106,7 @@ class PadOp(TensorOp):
 
     name = "tensor.pad"
     syntax = "$source before $before after $after with $value"
-    source = Operand()
+    source = Operand("array")
     before = Prop(EXPRS)
     after = Prop(EXPRS)
     value = Prop(NUMBER)
@@ -129,7 +129,7 @@ class ConcatOp(TensorOp):
 
     name = "tensor.concat"
     syntax = "$args along $axis"
-    args = Operands()
+    args = Operands("array")
     axis = Prop(INT)
 
     def infer(self) -> Sequence[Attribute]:

@@ -20,6 +20,10 @@ from fuser.tracing.stand_in import StandIn
 
 KEYS: Memo[Callable[[Any], object]] = Memo(1024)
 """By an argument's type, the function that gives its key. That of a number is just its type."""
+NO_GRADIENT = (
+    "a tensor requires a gradient, but autograd does not see through fuser.jit; pass x.detach(), "
+    'call it under torch.no_grad(), or train with torch.compile(backend="fuser")'
+)
 
 
 def key_of(value: Any) -> object:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fuser.backend_cuda import driver
 from fuser.backend_sim import Simulator
+from fuser.dialects.dtypes import I64
 from fuser.dialects.errors import FuserError
 from fuser.jitting.lowered import Lowered
 from fuser.runtime.executable import Executable
@@ -18,7 +19,8 @@ from fuser.tracing.session import where
 def check(lowered: Lowered) -> None:
     """Runs the same kernels in the simulator and, if they are for a GPU, there too."""
     variant, device, module = lowered.variant, lowered.device, lowered.module
-    given = [*(lowered.call.leaves[i] for i in variant.specs), *variant.traced.constants]
+    numbers = variant.passed(lowered.call, lowered.symbols)
+    given = [*variant.operands(lowered.call), *variant.traced.constants, *numbers]
     reference = Reference(variant.traced.module, list(map(_copy, given)), lowered.symbols)
     programs: dict[str, Program] = {}
     if isinstance(device, driver.Device):
@@ -39,5 +41,7 @@ def check(lowered: Lowered) -> None:
 
 def _copy(value: Any) -> Any:
     """A NumPy array with the elements, the strides and the alignment of any array."""
+    if type(value) is int:
+        return I64.round(value)
     library = library_of(value)
     return value if library is None else library.to_numpy(value)

@@ -14,10 +14,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, overload
 
 from fuser.backend_cuda import driver
-from fuser.dialects.errors import ArgumentError
-from fuser.jitting.arguments import KEYS, Arguments, key_of
+from fuser.dialects.errors import ArgumentError, warn
+from fuser.jitting.arguments import KEYS, NO_GRADIENT, Arguments, key_of
 from fuser.jitting.facts import History
-from fuser.jitting.launches import UNKNOWN, Choice, Launch, launch_of
+from fuser.jitting.launches import UNKNOWN, Choice, Launch, checked, launch_of
+from fuser.jitting.surroundings import Surroundings
 from fuser.jitting.variant import Variant, specialize
 from fuser.pipelines.pipeline import Pipeline
 from fuser.runtime.compile import compile_module, find_device
@@ -35,13 +36,23 @@ MAX_VARIANTS = 256
 """How many families of arguments a function remembers, and how many variants of each."""
 _Ready = tuple[Recognizer | None, Launch]
 _NOTHING: _Ready = None, lambda values: UNKNOWN
+_DRAWN = (
+    "random numbers were drawn while the function was traced, and every call will reuse them; "
+    "draw them with fuser.ops.uniform or fuser.ops.normal, or pass them as an argument"
+)
+_FROZEN = (
+    "`{}` has changed since the function was traced, and the old value is still used; "
+    "pass it as an argument"
+)
 
 
 @dataclass(frozen=True)
 class _Compiled:
     variant: Variant
     program: Program
+    checker: Program | None
     constants: Sequence[Any]
+    surroundings: Surroundings
 
 
 @dataclass(frozen=True)
@@ -66,11 +77,13 @@ class Jitted:
         device: Any,
         pipeline: Pipeline | None,
         autotune: bool,
+        check_indices: bool,
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.compilations = 0
         self._fn, self._dynamic, self._device = fn, dynamic, device
-        self._pipeline, self._autotune = pipeline, autotune
+        self._pipeline, self._autotune, self._check_indices = pipeline, autotune, check_indices
+        self._warned: set[str] = set()
         self._launches: Memo[_Ready] = Memo(MAX_KEYS)
         self._latest = _NOTHING
         self._families: Memo[_Family] = Memo(MAX_VARIANTS)
@@ -104,7 +117,7 @@ class Jitted:
             family = self._family(call)
             found, history = family.find(call), copy.deepcopy(family.history)
             variant = found.variant if found else specialize(self._fn, call, history)
-            missing = (self._device is None or _is_cuda(self._device)) and not driver.device_count()
+            missing = (self._device is None or _is_cuda(self._device)) and driver.obstacle()
             device = find_device("sim") if missing else self._place(call)
             return Lowered(variant, call, device, self._pipeline, self._autotune)
 
@@ -130,25 +143,55 @@ class Jitted:
             call = Arguments(args, kwargs)
             family = self._families.put(call.family, self._family(call))
             compiled = family.find(call) or self._compile(call, family)
-            variant, program, constants = compiled.variant, compiled.program, compiled.constants
-            operands = [call.leaves[i] for i in variant.specs]
-            run = program.bind(*operands, *constants, symbols=variant.match(call))
-            entry = launch = launch_of(variant, run, len(program.plan.results), constants, call)
+            variant, symbols = compiled.variant, compiled.variant.match(call) or {}
+            entry = launch = self._bind(compiled, call, symbols)
             key = (*map(key_of, args), *([key_of(kwargs), ...] if kwargs else []))
             if Choice.is_needed(variant, call):
                 _, known = self._launches.get(key, _NOTHING)
                 entry = choice = known if isinstance(known, Choice) else Choice(call)
-                choice.add(variant, call, launch)
+                choice.add(variant, call, symbols, launch)
             library = library_of(args[0]) if args and not kwargs else None
             recognizes = library.recognizer(args) if library else None
             self._latest = self._launches.put(key, (recognizes, entry))
         return launch(call.leaves)
 
+    def _bind(self, compiled: _Compiled, call: Arguments, symbols: dict[str, int]) -> Launch:
+        variant, program, constants = compiled.variant, compiled.program, compiled.constants
+        arguments = [*variant.operands(call), *constants, *variant.passed(call, symbols)]
+        if any((library := library_of(x)) and library.is_differentiated(x) for x in arguments):
+            self._warn("gradient", NO_GRADIENT, where())
+        run = program.bind(*arguments, symbols=symbols)
+        if compiled.checker is not None:
+            check = compiled.checker.bind(*arguments, symbols=symbols)
+            run = checked(run, check, variant.traced.checked)
+        launch = launch_of(variant, run, len(program.plan.results), constants, call, symbols)
+        if not compiled.surroundings.reads:
+            return launch
+        surroundings = compiled.surroundings
+
+        def watch_and_launch(values: Sequence[Any]) -> Any:
+            if (read := surroundings.changed()) is not None:
+                surroundings.reads = [x for x in surroundings.reads if not x.has_changed()]
+                self._warn(read.name, _FROZEN.format(read.name), read.where)
+            return launch(values)
+
+        return watch_and_launch
+
+    def _warn(self, subject: str, message: str, line: str) -> None:
+        """Each function warns of each subject once."""
+        if subject not in self._warned:
+            self._warned.add(subject)
+            warn(message, line)
+
     def _family(self, call: Arguments) -> _Family:
         return self._families.get(call.family) or _Family(History(self._dynamic))
 
     def _compile(self, call: Arguments, family: _Family) -> _Compiled:
-        variant = specialize(self._fn, call, family.history)
+        surroundings = Surroundings(self._fn, *call.replaced({}))
+        variant = specialize(self._fn, call, family.history, self._check_indices)
+        surroundings.settle()
+        if surroundings.draws_at is not None:
+            self._warn("random", _DRAWN, surroundings.draws_at or where())
         device, constants = self._place(call), variant.traced.constants
         views = [view_of(constant) for constant in constants]
         if isinstance(device, driver.Device) and (
@@ -160,7 +203,8 @@ class Jitted:
             )
         module = variant.traced.module
         program = compile_module(module, device, self._pipeline, autotune=self._autotune)
-        family.compiled.append(_Compiled(variant, program, constants))
+        checker = variant.traced.checker and compile_module(variant.traced.checker, device)
+        family.compiled.append(_Compiled(variant, program, checker, constants, surroundings))
         self.compilations += 1
         return family.compiled[-1]
 
@@ -169,7 +213,7 @@ class Jitted:
         if call.gpu is not None and str(self._device) in ("None", "cuda"):
             return driver.device(call.gpu)
         if self._device is None and not driver.device_count():
-            _say_that_the_simulator_runs()
+            _say_that_the_simulator_runs(driver.obstacle())
             return find_device("sim")
         device = find_device("cuda" if self._device is None else self._device)
         if isinstance(device, driver.Device) and call.gpu not in (None, device.index):
@@ -177,13 +221,27 @@ class Jitted:
         return device
 
 
+def _get_in_dynamo(self: Jitted, instance: object, owner: type | None = None) -> Any:
+    return self if instance is None else functools.partial(_call_in_dynamo, self, instance)
+
+
+def _call_in_dynamo(self: Jitted, /, *args: Any, **kwargs: Any) -> Any:
+    from fuser.jitting import dynamo  # It imports PyTorch.
+
+    return dynamo.call(self, args, kwargs)
+
+
+Jitted.__call__._torchdynamo_inline = _call_in_dynamo  # type: ignore[attr-defined]
+Jitted.__get__._torchdynamo_inline = _get_in_dynamo  # type: ignore[attr-defined]
+
+
 def _is_cuda(device: Any) -> bool:
     return isinstance(device, int) or str(device).startswith("cuda")
 
 
 @functools.cache
-def _say_that_the_simulator_runs() -> None:
-    notice = "fuser found no GPU, so kernels run in its simulator: it is slow, and checks them"
+def _say_that_the_simulator_runs(reason: str) -> None:
+    notice = f"fuser: {reason}, so kernels run in its simulator: it is slow, and checks them"
     logging.getLogger("fuser").warning(notice)
 
 
@@ -204,6 +262,7 @@ def jit(
     device: Any = None,
     pipeline: Pipeline | None = None,
     autotune: bool = False,
+    check_indices: bool = False,
 ) -> Jitted: ...
 
 
@@ -215,6 +274,7 @@ def jit(
     device: Any = None,
     pipeline: Pipeline | None = None,
     autotune: bool = False,
+    check_indices: bool = False,
 ) -> Callable[[Callable[..., Any]], Jitted]: ...
 
 
@@ -226,12 +286,14 @@ def jit(
     device: Any = None,
     pipeline: Pipeline | None = None,
     autotune: bool = False,
+    check_indices: bool = False,
 ) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
     """Compiles a NumPy function into fused kernels, when it is called. It works as a decorator.
 
     `schedule` is a function of a `fuser.Schedule`, or a `fuser.MatmulSchedule`. With `dynamic`,
     sizes are symbolic from the first call on; with `dynamic=False`, never. `device` is "cuda",
     "cuda:N", "sim" or a `fuser.Simulator`. `autotune` times a few schedules and keeps the best.
+    With `check_indices`, a call waits for the device, and raises if an index is out of range.
     """
     with _at_the_callers_line():
         if fn is not None and not callable(fn):
@@ -248,6 +310,6 @@ def jit(
             pipeline = (pipeline or Pipeline.default()).with_schedule(schedule)
 
     def decorate(fn: Callable[..., Any]) -> Jitted:
-        return Jitted(fn, dynamic, device, pipeline, autotune)
+        return Jitted(fn, dynamic, device, pipeline, autotune, check_indices)
 
     return decorate if fn is None else decorate(fn)

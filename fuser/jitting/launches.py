@@ -2,46 +2,77 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from fuser.dialects.errors import IndexOutOfRangeError
 from fuser.jitting.arguments import Arguments, aliases
 from fuser.jitting.variant import Variant
 from fuser.runtime.libraries import Run, library_of
 from fuser.runtime.memo import Memo
 from fuser.runtime.program import MAX_KEYS
 from fuser.tracing import leaves
+from fuser.tracing.arithmetic import spelling
 
 Launch = Callable[[Sequence[Any]], Any]
+MAX_TABLES = 256
 UNKNOWN = object()
 """What a launch returns in place of a result if the call has to be looked at anew."""
 
 
 def launch_of(
-    variant: Variant, run: Run, results: int, constants: Sequence[Any], call: Arguments
+    variant: Variant,
+    run: Run,
+    results: int,
+    constants: Sequence[Any],
+    call: Arguments,
+    symbols: Mapping[str, int],
 ) -> Launch:
     """Runs a program that has so many `results`, and returns what the function would."""
     traced, positions, written = variant.traced, list(variant.specs), variant.written
-    if len(positions) == len(call.leaves) and not constants and not written:
-        marks = [object() for _ in range(results)]
-        shape = traced.rebuild(marks, [object()] * len(positions))
-        if results == 1 and shape is marks[0]:
+    evaluate = traced.arithmetic.evaluation(symbols) if traced.arithmetic.computes else None
+    passed = len(traced.arithmetic.passed)
+    owners = [(i, library) for i in written if (library := library_of(call.leaves[i]))]
+    marks = [object() for _ in range(results)]
+    shape = traced.rebuild(marks, [object()] * len(positions), traced.arithmetic.returned)
+    is_single = results == 1 and shape is marks[0]
+    if len(positions) == len(call.leaves) and not (constants or written or evaluate):
+        if is_single:
             return lambda values: run(*values)[0]
         if type(shape) is tuple and list(map(id, shape)) == list(map(id, marks)):
             return lambda values: tuple(run(*values))
-    owners = [(i, library) for i in written if (library := library_of(call.leaves[i]))]
 
     def launch(values: Sequence[Any]) -> Any:
         if variant.borrowed and not variant.is_current():
             return UNKNOWN
         operands = [values[i] for i in positions]
-        made = run(*operands, *constants)
+        try:
+            numbers = evaluate(operands) if evaluate else ()
+        except (ArithmeticError, TypeError, ValueError):  # Tracing raises it at the user's line.
+            return UNKNOWN
+        made = run(*operands, *constants, *numbers[:passed])
         for i, library in owners:
             library.mark_written(values[i])
-        return traced.rebuild(made, operands)
+        return made[0] if is_single else traced.rebuild(made, operands, numbers[passed:])
 
     return launch
+
+
+def checked(run: Run, check: Run, lines: Sequence[str]) -> Run:
+    """`run`, after `check` has found the indices of each of `lines` in range. It waits for that."""
+
+    def check_and_run(*arguments: Any) -> list[Any]:
+        (flags,) = check(*arguments)
+        library = library_of(flags)
+        assert library is not None
+        for line, is_outside in zip(lines, library.to_numpy(flags), strict=True):
+            if is_outside:
+                raise IndexOutOfRangeError("an index is out of range for its axis", line)
+        return run(*arguments)
+
+    return check_and_run
 
 
 class Choice:
@@ -49,12 +80,13 @@ class Choice:
 
     def __init__(self, call: Arguments) -> None:
         self._is_flat = call.is_flat
-        self._arrays, self._integers = list(call.views), list(call.integers)
+        self._arrays = list(call.views)
         self._tables: dict[object, tuple[Callable[[Sequence[Any]], object], Memo[Launch]]] = {}
 
     @staticmethod
     def is_needed(variant: Variant, call: Arguments) -> bool:
-        return bool(not call.is_flat or call.integers or variant.written or variant.pinned)
+        pins = variant.traced.arithmetic.pins
+        return bool(not call.is_flat or call.integers or variant.written or pins)
 
     def __call__(self, given: Sequence[Any]) -> Any:
         values = given if self._is_flat else leaves(given)
@@ -63,18 +95,23 @@ class Choice:
                 return launch(values)
         return UNKNOWN
 
-    def add(self, variant: Variant, call: Arguments, launch: Launch) -> None:
+    def add(
+        self, variant: Variant, call: Arguments, symbols: Mapping[str, int], launch: Launch
+    ) -> None:
         arrays, fixed, written = self._arrays, tuple(variant.integers), tuple(variant.written)
-        pinned = tuple(variant.pinned)
-        free = [i for i in self._integers if i not in fixed]
+        positions = tuple(variant.specs)
+        pinning, pinned = variant.traced.arithmetic.pinning(symbols)
         pick = operator.itemgetter(*fixed) if fixed else lambda values: None
 
         def key(values: Sequence[Any]) -> object:
-            fit = not free or all(-(2**63) <= values[i] < 2**63 for i in free)
-            numbers = tuple(repr(values[i]) for i in pinned) if pinned else ()
-            return pick(values), fit, numbers, written and aliases(values, arrays, written)
+            try:
+                numbers = pinning and (*map(spelling, pinned([values[i] for i in positions])),)
+            except (ArithmeticError, TypeError, ValueError):
+                return None
+            return pick(values), numbers, written and aliases(values, arrays, written)
 
-        kind = fixed, pinned, written
+        kind = fixed, positions, pinning, written
         if kind not in self._tables:  # Other threads may be reading the old dict.
-            self._tables = {kind: (key, Memo(MAX_KEYS)), **self._tables}
+            kept = itertools.islice(self._tables.items(), MAX_TABLES)
+            self._tables = {kind: (key, Memo(MAX_KEYS)), **dict(kept)}
         self._tables[kind][1].put(key(call.leaves), launch)

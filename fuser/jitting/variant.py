@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,7 @@ from fuser.runtime.plan import fits, solve
 from fuser.runtime.program import NUMBERS
 from fuser.tracing import Spec, Traced, trace
 
-_RUN_TIME_INTEGER = Spec(Array.of([], I64, memory="value"), weak=True)
+_INTEGER = Array.of([], I64, memory="value")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,11 +48,14 @@ class Variant:
         operands = list(self.specs)
         return [operands[k] for k in self.traced.written]
 
-    @property
-    def pinned(self) -> list[int]:
-        """The leaves that are numbers of which the function needed the value."""
-        operands = list(self.specs)
-        return [operands[k] for k in self.traced.pinned]
+    def operands(self, call: Arguments) -> list[Any]:
+        """What the program is given in this call, up to the constants."""
+        return [call.leaves[i] for i in self.specs]
+
+    def passed(self, call: Arguments, symbols: Mapping[str, int]) -> Sequence[Any]:
+        """The computed numbers that the program is given last."""
+        arithmetic = self.traced.arithmetic
+        return arithmetic.evaluation(symbols)(self.operands(call))[: len(arithmetic.passed)]
 
     def match(self, call: Arguments) -> dict[str, int] | None:
         """The value of each symbol in this call, if all facts hold in it."""
@@ -66,53 +70,59 @@ class Variant:
                     values.setdefault(v.name, n // evaluate(self.integers[i], {v.name: 1}))
                 if evaluate(self.integers[i], values) != n:
                     return None
-            elif I64.round(n) != n:
-                return None
         symbols = {v for e in exprs for v in e.vars}
         holds = (
             all(v.lo <= values[v.name] <= v.hi for v in symbols)
             and all(fits(array, view, values) for array, view in zip(types, views, strict=True))
             and (symbols or [array.align for array in types] == [view.align for view in views])
             and all(evaluate(condition, values) for condition in self.traced.conditions)
-            and all(repr(call.leaves[i]) == repr(self.specs[i].number) for i in self.pinned)
+            and self.traced.arithmetic.holds(self.operands(call), values)
             and self.is_current()
             and aliases(call.leaves, list(call.views), self.written) == self.aliases
         )
         return values if holds else None
 
 
-def specialize(fn: Callable[..., Any], call: Arguments, history: History) -> Variant:
+def specialize(
+    fn: Callable[..., Any], call: Arguments, history: History, check_indices: bool = False
+) -> Variant:
     """Traces `fn` under the facts that `history` chooses for this call."""
+    traced_with = functools.partial(_variant, fn, call, check_indices)
     types, integers = history.describe(call.views, call.integers)
     specs = {**{i: Spec(array) for i, array in types.items()}, **call.numbers}
     for i in call.numbers:
         if isinstance(call.leaves[i], NUMBERS):
             specs[i] = dataclasses.replace(specs[i], number=call.leaves[i])
-    variant = _trace(fn, call, specs, integers)
+    variant = traced_with(specs, integers)
     if plain := _plain_integers(variant, history, call):
         with contextlib.suppress(TraceError):  # The function asked what a symbol's range answered.
             others = {i: e for i, e in integers.items() if i not in plain}
-            variant = _trace(fn, call, specs | dict.fromkeys(plain, _RUN_TIME_INTEGER), others)
+            numbers = {i: Spec(_INTEGER, weak=True, number=call.integers[i]) for i in plain}
+            variant = traced_with(specs | numbers, others)
     while sizes := sharper_sizes(variant.traced.conditions):
         specs = {
             i: dataclasses.replace(spec, array=sharpened(spec.array, sizes))
             for i, spec in variant.specs.items()
         }
         integers = {i: substitute(e, sizes) for i, e in variant.integers.items()}
-        variant = _trace(fn, call, specs, integers)
+        variant = traced_with(specs, integers)
     if pairs := aliases(call.leaves, list(call.views), variant.written):
         specs, order = dict(variant.specs), list(variant.specs)
         for i, first in pairs:
             specs[i] = Spec(specs[first].array, same_as=order.index(first))
-        variant = dataclasses.replace(_trace(fn, call, specs, variant.integers), aliases=pairs)
+        variant = dataclasses.replace(traced_with(specs, variant.integers), aliases=pairs)
     return variant
 
 
-def _trace(
-    fn: Callable[..., Any], call: Arguments, specs: Mapping[int, Spec], integers: Mapping[int, Expr]
+def _variant(
+    fn: Callable[..., Any],
+    call: Arguments,
+    check_indices: bool,
+    specs: Mapping[int, Spec],
+    integers: Mapping[int, Expr],
 ) -> Variant:
     args, kwargs = call.replaced({**specs, **integers})
-    traced = trace(fn, args, kwargs, facts_of)
+    traced = trace(fn, args, kwargs, facts_of, check_indices)
     borrowed = tuple((x, key_of(x)) for x in traced.constants if not isinstance(x, np.ndarray))
     return Variant(traced, dict(sorted(specs.items())), integers, borrowed)
 
@@ -133,9 +143,4 @@ def _plain_integers(variant: Variant, history: History, call: Arguments) -> list
         for value in op.results:
             exprs += value.type.data.shape if isinstance(value.type, ArrayType) else ()
     shaping = {v for e in exprs for v in e.vars}
-    return [
-        i
-        for i in changed
-        if shaping.isdisjoint(variant.integers[i].vars)
-        and I64.round(call.integers[i]) == call.integers[i]
-    ]
+    return [i for i in changed if shaping.isdisjoint(variant.integers[i].vars)]

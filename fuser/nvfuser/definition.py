@@ -17,7 +17,7 @@ from fuser.dialects.dtypes import F64
 from fuser.dialects.errors import ArgumentError, FuserError
 from fuser.jitting.function import Jitted, jit
 from fuser.nvfuser import scripts
-from fuser.nvfuser.dtypes import DataType, cast, element, torch_dtype_to_nvfuser_dtype
+from fuser.nvfuser.dtypes import DataType, Scalar, cast, element, torch_dtype_to_nvfuser_dtype
 from fuser.nvfuser.errors import DefinitionError, InputError, MissingOpError
 from fuser.nvfuser.record import OPS, Record, Value, number, traced_at
 from fuser.nvfuser.tensors import axes_by_stride
@@ -261,9 +261,9 @@ class FusionDefinition:
         traced = {scalar: scalar.constant for scalar in self._constants}
 
         def define(value: Value, x: Any) -> None:
-            if isinstance(x, Tracer) and x.weak != value.is_scalar():
-                pin, x = x.pin, Tracer(x.value)
-                x.weak, x.pin = value.is_scalar(), pin
+            if isinstance(x, Tracer) and isinstance(x, Scalar) != value.is_scalar():
+                pin, x = x.pin, (Scalar if value.is_scalar() else Tracer)(x.value)
+                x.pin = pin
             traced[value] = x
 
         for position, (defined, x) in enumerate(zip(self._inputs, arguments, strict=False)):

@@ -13,9 +13,9 @@ from fuser.dialects import dtypes
 from fuser.dialects.dtypes import BY_NUMPY, F32, I64, DType
 from fuser.nvfuser.errors import DefinitionError
 from fuser.runtime.libraries.torch import FROM_TORCH
+from fuser.tracing.numbers import DTYPES, Number
 from fuser.tracing.promotion import as_value
 from fuser.tracing.session import where
-from fuser.tracing.size import Size
 from fuser.tracing.tracer import Tracer
 
 _KINDS = {"b": 0, "i": 1, "u": 1, "f": 2}
@@ -63,18 +63,22 @@ def torch_dtype_to_nvfuser_dtype(dtype: Any) -> DataType:
 
 
 def dtype_of(x: Any) -> DType:
-    """Of an operand in a trace: a tracer, a size, or a number of Python's or NumPy's."""
+    """Of an operand in a trace: a tracer, a number of Python's or NumPy's, or its stand-in."""
     if isinstance(x, Tracer):
         return x.place.dtype
-    if isinstance(x, Size):
-        return I64
+    if isinstance(x, Number):
+        return DTYPES[x.kind]
     if np.dtype(type(x)) not in BY_NUMPY:
         raise TypeError(f"an operand is a tensor, a scalar or a real number, not {x!r}")
     return BY_NUMPY[np.dtype(type(x))]
 
 
+class Scalar(Tracer):
+    """One of nvFuser's scalars, which yields to a tensor of rank 0 when types are promoted."""
+
+
 def is_scalar(x: Any) -> bool:
-    return not isinstance(x, Tracer) or x.weak
+    return isinstance(x, Scalar) or not isinstance(x, Tracer)
 
 
 def cast(x: Any, dtype: DType) -> Any:

@@ -14,7 +14,7 @@ from fuser.dialects.dtypes import BOOL, F32, F64, I64, DType
 from fuser.nvfuser import dtypes
 from fuser.nvfuser.dtypes import DataType, element, is_scalar, promote, widened
 from fuser.tracing.elementwise import apply
-from fuser.tracing.size import Size
+from fuser.tracing.numbers import Size
 from fuser.tracing.tracer import Tracer
 
 Function = Callable[..., Any]

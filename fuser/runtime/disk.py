@@ -7,7 +7,9 @@ cache only saves time: whatever goes wrong with the folder counts as a miss.
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
+import logging
 import os
 import shutil
 import tempfile
@@ -25,9 +27,25 @@ _unswept: dict[Path, int] = {}
 _lock = threading.Lock()
 
 
-def folder() -> Path:
+def folder() -> Path | None:
+    """Where the cache is; None if there is no place for it that only this user can write to."""
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(base, "fuser")
+    if base.startswith("~"):
+        return _do_without("there is no home folder; set XDG_CACHE_HOME to get one")
+    place = Path(base, "fuser")
+    with contextlib.suppress(OSError):
+        if _others_may_write(place.stat()):
+            return _do_without(f"others may write to {place}, and its entries are code that is run")
+    return place
+
+
+def _others_may_write(status: os.stat_result) -> bool:
+    return os.name == "posix" and (status.st_uid != os.getuid() or bool(status.st_mode & 0o022))
+
+
+@functools.cache
+def _do_without(reason: str) -> None:
+    logging.getLogger("fuser").warning("fuser keeps no cache on disk, since %s", reason)
 
 
 def limit() -> int:
@@ -62,9 +80,9 @@ def _checksum(key: str, content: bytes) -> bytes:
 
 
 def read(key: str) -> bytes | None:
-    if not limit():
+    if not limit() or (place := folder()) is None:
         return None
-    path = folder() / key
+    path = place / key
     try:
         data = path.read_bytes()
     except OSError:
@@ -76,8 +94,8 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, content: bytes) -> None:
-    place, most = folder(), limit()
-    if len(content) > most // 2:
+    most = limit()
+    if len(content) > most // 2 or (place := folder()) is None:
         return
     with contextlib.suppress(OSError):
         place.mkdir(0o700, parents=True, exist_ok=True)
@@ -109,4 +127,5 @@ def _make_room(place: Path, size: int, most: int) -> None:
 
 
 def clear() -> None:
-    shutil.rmtree(folder(), ignore_errors=True)
+    if (place := folder()) is not None:
+        shutil.rmtree(place, ignore_errors=True)

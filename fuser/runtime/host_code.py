@@ -25,9 +25,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cuda.bindings import driver as cuda
-
-from fuser.backend_cuda import Source, launch, tensor_maps
+from fuser.backend_cuda import Source, capture, launch, tensor_maps
+from fuser.backend_cuda.bindings import cuda
 from fuser.backend_cuda.driver import Device, call, fail
 from fuser.dialects.index import evaluate
 from fuser.runtime.libraries import STAGING, Library, Run
@@ -188,11 +187,13 @@ def _keeper(setting: Setting) -> Callable[..., None]:
         return lambda stream, *arrays: None
     staged = [i for i, library in enumerate(setting.libraries) if library is STAGING]
     functions = setting.functions
-    if not staged:
-        return lambda stream, *arrays: launch.keep_if_captured(stream, functions)
-    return lambda stream, *arrays: launch.keep_if_captured(
-        stream, [*functions, *(arrays[i] for i in staged)]
-    )
+    is_capturing = cuda.cuStreamIsCapturing
+
+    def keep(stream: int, *arrays: Any) -> None:
+        if is_capturing(stream)[1]:
+            capture.keep(stream, *functions, *(arrays[i] for i in staged))
+
+    return keep
 
 
 class _Separator:

@@ -128,10 +128,13 @@ class Program:
                 views[i].numpy(argument) if i in views else argument
                 for i, argument in enumerate(arguments)
             ]
-            for i in overwritten({i: views[i] for i in plan.used}, plan.written):
+            misaligned = {i: arrays[i] for i, view in views.items() if view.is_misaligned}
+            for i in overwritten({i: views[i] for i in plan.used}, plan.written) | set(misaligned):
                 original, arrays[i] = arrays[i], views[i].allocate()
                 arrays[i][...] = original
             made = dict(zip(plan.results, execute(arrays), strict=True))
+            for i in misaligned.keys() & plan.written:
+                misaligned[i][...] = arrays[i]
             results = {i: call.library.adopt(x) for i, x in made.items() if i >= len(arguments)}
             return [results[i] if i in results else arguments[i] for i in plan.results]
 
@@ -141,6 +144,8 @@ class Program:
 def _check_memory(name: str, view: View, written: bool) -> None:
     if not view.address and not view.is_empty:
         raise ArgumentError(f"argument `{name}` has no memory")
+    if view.is_misaligned and view.device is not None:
+        raise ArgumentError(f"the elements of argument `{name}` are not aligned; pass a copy of it")
     if written and not view.writable:
         raise ArgumentError(f"argument `{name}` is updated in place, but it is immutable")
     if written and view.repeats_elements:

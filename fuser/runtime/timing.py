@@ -8,8 +8,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from cuda.bindings import driver as cuda
-
+from fuser.backend_cuda.bindings import cuda
 from fuser.backend_cuda.driver import Device, call
 from fuser.dialects.types import Array
 from fuser.runtime.executable import Executable

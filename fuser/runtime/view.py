@@ -43,8 +43,14 @@ class View:
 
     @property
     def align(self) -> int:
-        bits = 0 if self.is_empty else self.address % FULL_ALIGNMENT
+        """What kernels may assume. They get a copy of an array that `is_misaligned`."""
+        bits = 0 if self.is_empty or self.is_misaligned else self.address % FULL_ALIGNMENT
         return bits & -bits or FULL_ALIGNMENT
+
+    @property
+    def is_misaligned(self) -> bool:
+        """Whether its address is no multiple of the size of an element."""
+        return not self.is_empty and self.address % self.dtype.size != 0
 
     @property
     def dense_strides(self) -> tuple[int, ...]:
@@ -89,8 +95,9 @@ class View:
 
     def moved_to(self, base: int, device: int | None = None) -> View:
         """The same layout and the same alignment, in the `room` bytes from `base`."""
-        start = self.span[0]
-        address = base + (start - base) % FULL_ALIGNMENT + self.address - start
+        lead = self.address - self.span[0]
+        residue = 0 if self.is_misaligned else self.address
+        address = base + lead + (residue - base - lead) % FULL_ALIGNMENT
         return dataclasses.replace(self, address=address, device=device, writable=True)
 
     def numpy(self, owner: object = None) -> NDArray[Any]:

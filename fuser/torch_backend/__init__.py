@@ -12,6 +12,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from fuser.torch_backend import aot, compiler, decompositions
@@ -30,13 +31,27 @@ def backend(
 ) -> Callable[..., Any]:
     """Compiles a graph for Dynamo, which finds this function by its entry point."""
     chosen = Options.parse(mode, options or {})
-    if not any(map(chosen.covers, aot.traced_values(module))):
-        return compiler.leave_whole(module, chosen)
-    return aot.trace(
-        module,
+    if reason := _obstacle(module, example_inputs, chosen):
+        return compiler.leave_whole(module, reason)
+    as_written = compiler.leave_whole(module, "forward-mode autograd is on")
+    compiled = aot.trace(
+        decompositions.with_checked_one_hot(module),
         example_inputs,
         decompositions.table(),
         functools.partial(compiler.rewrite_whole, options=chosen),
         functools.partial(compiler.compile_forward, options=chosen),
         functools.partial(compiler.compile_backward, options=chosen),
     )
+    return lambda *args: (as_written if aot.in_forward_mode() else compiled)(*args)
+
+
+def _obstacle(module: GraphModule, inputs: Sequence[Any], options: Options) -> str:
+    """Why none of a graph is compiled, or "". Dynamo guards the kinds of its inputs."""
+    values = [x for x in (*inputs, *aot.traced_values(module)) if isinstance(x, torch.Tensor)]
+    if not any(map(options.covers, values)):
+        return f"no tensor of its graph is on {options.device_type}"
+    if any(x.is_nested for x in values):
+        return "its graph has a nested tensor"
+    if any(aot.dense(x) is not x for x in inputs):
+        return "an input of its graph is a ZeroTensor, or is lazily negated"
+    return ""

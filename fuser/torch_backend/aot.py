@@ -12,9 +12,11 @@ from torch._decomp import _core_aten_decompositions_post_autograd, get_decomposi
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import _side_effectful_functions
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.printers import PythonPrinter
@@ -144,6 +146,52 @@ def written_arguments(node: Node) -> list[Node]:
     given = arguments_by_name(node)
     written = [given[x.name] for x in schema.arguments if x.alias_info and x.alias_info.is_write]
     return [x for x in tree_leaves(written) if isinstance(x, Node)]
+
+
+def has_unknown_effects(node: Node) -> bool:
+    """Whether a call may do more than its schema says, as waiting for a stream or an event does."""
+    target = node.target
+    if isinstance(target, OpOverload):
+        if "assert" in target.name() or target.namespace == "aten" or "c10d" in target.namespace:
+            return False
+        acts_alone = not target._schema.returns and not target._schema.is_mutable
+        return acts_alone or target in _side_effectful_functions
+    return isinstance(target, HigherOrderOperator) and (
+        target in _side_effectful_functions or target.name() in ("with_effects", "control_deps")
+    )
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents now."""
+    return bool(forward_ad._current_level >= 0)
+
+
+def is_backward(node: Node) -> bool:
+    """Whether a node of a joint graph was traced as part of the backward pass."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def keep_in_backward(node: Node) -> None:
+    node.meta["partitioner_tag"] = "must_be_in_backward"
+
+
+def is_seeded(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def called_function(node: Node) -> str:
+    """The name of the function whose call in the user's code gave rise to `node`, or ""."""
+    stack = node.meta.get("source_fn_stack")
+    return str(getattr(stack[-1][1], "__name__", "")) if stack else ""
+
+
+def dense(x: Any) -> Any:
+    """`x`, or a copy of it if its memory is not its value: a ZeroTensor has none, for one."""
+    if type(x) is not torch.Tensor or not (x._is_zerotensor() or x.is_neg()):
+        return x
+    if x.is_neg():
+        return x.resolve_neg()
+    return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
 
 
 def fills_storage(x: torch.Tensor) -> bool:

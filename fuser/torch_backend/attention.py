@@ -6,19 +6,30 @@ they would pass `is_causal`. PyTorch's kernels then read the mask, and skip none
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from fuser.dialects.errors import warn
 from fuser.torch_backend import aot
-from fuser.torch_backend.nodes import aten, elements, mutated, packet, tensors, value
+from fuser.torch_backend.nodes import (
+    aten,
+    elements,
+    mutated,
+    op_name,
+    packet,
+    source_line,
+    tensors,
+    value,
+)
 from fuser.torch_backend.rules import rule_for
 
 MAX_ELEMENTS = 1 << 28
 """A larger mask is not worth its time and memory on the host."""
-HIDDEN = -65504
-"""PyTorch itself writes this for minus infinity, when it makes a mask for cuDNN."""
+FAR_BELOW = -5e8
+"""An entry below this hides its key, and so does the lowest finite number of the mask's dtype."""
 
 _KERNELS = ("flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 _OPS = {
@@ -34,7 +45,7 @@ def drop_known_masks(graph: Graph) -> None:
     if not calls:
         return
     recipes = _known_nodes(graph)
-    verdicts: dict[int, bool | None] = {}
+    verdicts: dict[tuple[int, bool], bool | None] = {}
     for node in calls:
         arguments = aot.arguments_by_name(node)
         name = "attn_mask" if "attn_mask" in arguments else "attn_bias"
@@ -44,10 +55,36 @@ def drop_known_masks(graph: Graph) -> None:
         lengths = [value(arguments[x]).shape[-2] for x in ("query", "key")]
         if not all(map(aot.known_equal, lengths, value(mask).shape[-2:])):
             continue
-        if recipes[mask] not in verdicts:
-            verdicts[recipes[mask]] = _is_causal(_evaluate(mask, recipes))
-        if (causal := verdicts[recipes[mask]]) is not None:
+        if (key := (recipes[mask], _was_boolean(mask))) not in verdicts:
+            verdicts[key] = _is_causal(_evaluate(mask, recipes), key[1])
+        scale = arguments.get("scale")  # With `is_causal`, a kernel may scale its own -inf.
+        is_positive = scale is None or (isinstance(scale, int | float) and 0 < scale < math.inf)
+        if (causal := verdicts[key]) is not None and (is_positive or not causal):
             aot.set_arguments(node, arguments | {name: None, "is_causal": causal})
+
+
+def warn_of_stored_scores(graph: Graph) -> None:
+    for node in graph.nodes:
+        if op_name(node) == "flex_attention" and node.op == "call_function":
+            line = source_line(node)
+            warn(
+                "fuser cannot fuse flex_attention, so PyTorch runs it unfused and stores all the "
+                "scores; use scaled_dot_product_attention, or compile this call with Inductor",
+                f"{line[0]}:{line[1]}" if line else "",
+            )
+            return
+
+
+def _was_boolean(mask: Node) -> bool:
+    """Whether `scaled_dot_product_attention` itself made this mask, out of one of bools.
+
+    For cuDNN it writes -65504 where a key is hidden, whatever the dtype.
+    """
+    while aot.is_view(mask) or packet(mask) in (aten.constant_pad_nd, aten.clone):
+        mask = mask.all_input_nodes[0]
+    return (
+        packet(mask) is aten.where and aot.called_function(mask) == "scaled_dot_product_attention"
+    )
 
 
 def _known_nodes(graph: Graph) -> dict[Node, int]:
@@ -78,7 +115,7 @@ def _evaluate(wanted: Node, known: dict[Node, int]) -> Any:
     return values[wanted]
 
 
-def _is_causal(mask: torch.Tensor) -> bool | None:
+def _is_causal(mask: torch.Tensor, was_boolean: bool) -> bool | None:
     """False if the mask hides nothing, and None if it is of neither kind."""
     with aot.real_tensors():
         shown = mask == 0
@@ -86,4 +123,6 @@ def _is_causal(mask: torch.Tensor) -> bool | None:
             return False
         past = torch.ones(mask.shape[-2:], dtype=torch.bool, device="cpu").tril()
         square = mask.shape[-1] == mask.shape[-2]
-        return True if square and torch.where(past, shown, mask <= HIDDEN).all() else None
+        hidden = ~shown if was_boolean else mask <= torch.finfo(mask.dtype).min
+        hidden |= mask.double() < FAR_BELOW
+        return True if square and torch.where(past, shown, hidden).all() else None

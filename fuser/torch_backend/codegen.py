@@ -76,7 +76,7 @@ class _Writer:
     def __init__(self, roles: Roles, attributes: Mapping[Node, Any]) -> None:
         self._roles = roles
         self._scope: dict[str, Any] = {"math": math, "torch": torch, "restride": _restride}
-        self._scope["view"] = aot.reinterpret
+        self._scope |= {"view": aot.reinterpret, "dense": aot.dense}
         self._names = {node: self._constant(x) for node, x in attributes.items()}
         self._lines: list[str] = []
         self._last_use: dict[str, int] = {}
@@ -91,6 +91,7 @@ class _Writer:
         written = {storage(x) for node in graph.nodes for x in mutated(node)}
         for node in unguarded:
             if node.users and storage(node) not in written:
+                self._make_dense(node)
                 self._check_layout(node)
 
     def allocate(self, node: Node) -> None:
@@ -112,6 +113,8 @@ class _Writer:
         if node.target in _PRODUCTS and value(node).is_contiguous():
             self._aligned.add(node)
         elif node.users and not mutated(node):
+            if getattr(node.target, "namespace", "") != "aten":
+                self._make_dense(node)
             self._check_layout(node)
 
     def region(self, region: Region, recipe: Recipe, variants: Variants) -> None:
@@ -174,6 +177,12 @@ class _Writer:
         if is_symbol and aot.formula(size) not in self._symbols:
             self._symbols.add(aot.formula(size))
             self._add(f"{aot.to_python(size)} = {self._spell(node)}")
+
+    def _make_dense(self, node: Node) -> None:
+        """The trace took this for an ordinary tensor, but nothing guards that."""
+        if self._roles.options.covers(x := value(node)) and not x.is_neg():
+            name = self._spell(node)
+            self._add(f"{name} = dense({name})")
 
     def _check_layout(self, node: Node) -> None:
         x = value(node)

@@ -33,6 +33,7 @@ def rewrite_whole(module: GraphModule, options: Options) -> None:
     rewrites.seed_random_numbers(graph, options)
     rewrites.sum_one_hot_rows(graph)
     attention.drop_known_masks(graph)
+    attention.warn_of_stored_scores(graph)
 
 
 def compile_forward(module: GraphModule, options: Options) -> aot.Boxed:
@@ -56,9 +57,8 @@ def compile_backward(module: GraphModule, options: Options) -> aot.Boxed:
     return run
 
 
-def leave_whole(module: GraphModule, options: Options) -> Callable[..., Any]:
+def leave_whole(module: GraphModule, reason: str) -> Callable[..., Any]:
     """Runs Dynamo's graph as it is."""
-    reason = f"no tensor of its graph is on {options.device_type}"
     calls = [node for node in module.graph.nodes if node.op.startswith("call")]
     summary = GraphReport("forward", Counter(), [_left(node, reason) for node in calls])
     return _recorded(module.forward, summary)

@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
+from torch.nn import functional
 
 from fuser.torch_backend import aot
 
@@ -23,6 +25,7 @@ _OWN: dict[Any, Callable[..., Any]] = {}
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
+_SCALED_PRODUCTS = (aten.addmv, aten.addbmm, aten.baddbmm)
 _ALSO = """
     _batch_norm_no_update _batch_norm_with_update_functional _log_softmax _native_batch_norm_legit
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _softmax
@@ -57,7 +60,14 @@ def table() -> dict[Any, Callable[..., Any]]:
     kept = {op: f for op, f in stock.items() if packet_of(op) not in dropped}
     spaces = {op: f for op, f in kept.items() if packet_of(op) in (aten.linspace, aten.logspace)}
     floats = {op: functools.partial(_only_for_floats, f) for op, f in spaces.items()}
-    return kept | floats | _OWN | _foreach_table()
+    products = {op: f for op, f in kept.items() if packet_of(op) in _SCALED_PRODUCTS}
+    scaled = {op: functools.partial(_only_for_nonzero_alpha, f) for op, f in products.items()}
+    return kept | floats | scaled | _OWN | _foreach_table()
+
+
+def _only_for_nonzero_alpha(decompose: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
+    """With an `alpha` of 0, PyTorch's kernels skip the product, and so its NaNs."""
+    return NotImplemented if kwargs.get("alpha", 1) == 0 else decompose(*args, **kwargs)
 
 
 def _only_for_floats(decompose: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
@@ -82,6 +92,25 @@ def _positions(x: Tensor, dim: int) -> Tensor:
     """The index along `dim`, in a shape that broadcasts against `x`."""
     shape = [extent if axis == dim % x.ndim else 1 for axis, extent in enumerate(x.shape)]
     return torch.arange(x.shape[dim], device=x.device).view(shape)
+
+
+def _checked(index: Tensor, extent: int) -> Tensor:
+    """`index`, by way of an op that raises unless all of it is from 0 to below `extent`."""
+    positions = torch.arange(extent, device=index.device)
+    return positions.index_select(0, index.reshape(-1)).view(index.shape)
+
+
+def with_checked_one_hot(module: GraphModule) -> GraphModule:
+    """While it is traced, `one_hot` becomes a comparison, which would accept any class."""
+    for node in module.graph.find_nodes(op="call_function", target=functional.one_hot):
+        node.target = _one_hot
+        module.recompile()
+    return module
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    is_checked = tensor.dtype is torch.int64 and num_classes > 0
+    return functional.one_hot(_checked(tensor, num_classes) if is_checked else tensor, num_classes)
 
 
 def _foreach_table() -> dict[Any, Callable[..., Any]]:
@@ -119,6 +148,36 @@ def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
 def _select_scatter(base: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     dim, index = dim % base.ndim, index + base.shape[dim] if index < 0 else index
     return aten.slice_scatter(base, source.unsqueeze(dim), dim, index, index + 1)
+
+
+def _scatter_into_copy(op: Any, base: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch 2.11 traces the result with the strides of `base`, even if that is expanded."""
+    steps = zip(base.stride(), base.shape, strict=True)
+    if any(aot.known_equal(step, 0) and not aot.known_equal(n, 1) for step, n in steps):
+        return op(base.contiguous(), *args, **kwargs)
+    return NotImplemented
+
+
+for _op in (aten.slice_scatter.default, aten.diagonal_scatter.default):
+    _OWN[_op] = functools.partial(_scatter_into_copy, _op)
+
+
+@_decomposes(aten.index_copy.default)
+def _index_copy(base: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
+    """Unlike `index_put`, it takes no negative index."""
+    if not base.ndim:
+        return NotImplemented
+    place = [*[None] * (dim % base.ndim), _checked(index, base.shape[dim]).reshape(-1)]
+    return aten.index_put(base, place, source).contiguous()
+
+
+@_decomposes(aten.copysign.Tensor)
+def _copysign(magnitude: Tensor, sign: Tensor) -> Any:
+    """PyTorch would trace the result with the strides of `sign`."""
+    like = torch.add(magnitude, sign)
+    dtype = like.dtype if like.is_floating_point() else torch.get_default_dtype()
+    size = magnitude.to(dtype).abs()
+    return aten.copy(like.to(dtype), torch.where(sign.to(dtype).signbit(), -size, size))
 
 
 @_decomposes(aten.silu.default)
@@ -219,7 +278,7 @@ def _one_per_row(base: Tensor, dim: int, index: Tensor, source: Any, *, add: boo
         return NotImplemented
     if not isinstance(source, Tensor):
         source = base.new_full((), source)
-    hit = _positions(base, dim) == index
+    hit = _positions(base, dim) == _checked(index, base.shape[dim])
     return torch.where(hit, base + source if add else source, base).contiguous()
 
 

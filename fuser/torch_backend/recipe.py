@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from torch.fx import Graph, Node
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from fuser.dialects.dtypes import BOOL, F64, I64
+from fuser.dialects.dtypes import BOOL, F8E4M3, F32, F64, I64, DType, Number
 from fuser.dialects.index import (
     ZERO,
     Const,
@@ -32,7 +33,7 @@ from fuser.dialects.index import (
     total,
 )
 from fuser.dialects.op import location
-from fuser.dialects.tensor.builder import Builder
+from fuser.dialects.tensor.builder import Builder, Shape
 from fuser.dialects.types import Array, array_of
 from fuser.runtime.libraries.torch import FROM_TORCH
 from fuser.torch_backend import aot
@@ -118,7 +119,9 @@ class Sizes:
             return Array.of([], _SCALARS[type(x)], memory="value")
         if not isinstance(x, torch.Tensor) or x.layout is not torch.strided or x.is_nested:
             raise Unsupported("an operand that is no dense tensor")
-        if x.dtype not in FROM_TORCH or x.is_neg():
+        if x.is_neg():
+            raise Unsupported("a lazily negated tensor")
+        if x.dtype not in FROM_TORCH:
             raise Unsupported(f"elements of type {x.dtype}")
         shape, strides = ([*map(self.expr, sizes)] for sizes in (x.shape, x.stride()))
         return Array.of(shape, FROM_TORCH[x.dtype], strides)
@@ -220,11 +223,33 @@ def specialize(array: Array, symbols: Mapping[Var, Expr]) -> Array:
     return dataclasses.replace(array, shape=shape, strides=strides)
 
 
+class _SaturatingBuilder(Builder):
+    """From version 2.13 on, PyTorch clamps what is too large for float8_e4m3fn."""
+
+    def cast(self, x: SSAValue, dtype: DType) -> SSAValue:
+        if dtype is F8E4M3 and array_of(x).dtype is not dtype:
+            x, (low, high) = super().cast(x, F32), dtype.limits
+            x = self.map("min", self.map("max", x, low), high)
+        return super().cast(x, dtype)
+
+    def constant(self, value: Number, dtype: DType, shape: Shape = ()) -> SSAValue:
+        if dtype is F8E4M3 and abs(value) > dtype.limits[1]:
+            value = math.copysign(dtype.limits[1], value)
+        return super().constant(value, dtype, shape)
+
+
+@functools.cache
+def _saturates_float8() -> bool:
+    with aot.real_tensors():
+        large = torch.full((), 1000.0, dtype=torch.float32, device="cpu")
+        return not large.to(torch.float8_e4m3fn).float().isnan()
+
+
 def translate(
     recipe: Recipe, name: str, symbols: Mapping[Var, Expr], round_each_op: bool = True
 ) -> ModuleOp:
     """The program of a recipe, with an expression in place of each of `symbols`."""
-    b = Builder()
+    b = _SaturatingBuilder() if _saturates_float8() else Builder()
     values: list[Any] = [b.argument(specialize(array, symbols)) for array in recipe.inputs]
     unrounded: dict[SSAValue, SSAValue] = {}
 

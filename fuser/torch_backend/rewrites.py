@@ -38,20 +38,24 @@ def seed_random_numbers(graph: Graph, options: Options) -> None:
     """Has PyTorch's generator draw one seed for each random tensor, all in a single call.
 
     The tensor is then a pure function of its seed, which a checkpointed backward pass is given.
+    What the backward pass itself draws is drawn anew each time that it runs.
     """
     sizes = Sizes(graph, options)
     waiting: dict[Any, list[Node]] = {}
     for node in graph.nodes:
+        if aot.is_seeded(node) and aot.is_backward(node):
+            aot.keep_in_backward(node)
         if node.target in _DISTRIBUTIONS and options.covers(value(node)):
             try:
                 sizes.array(value(node))
             except Unsupported:
                 continue
-            waiting.setdefault(value(node).device, []).append(node)
-    for device, nodes in waiting.items():
+            waiting.setdefault((value(node).device, aot.is_backward(node)), []).append(node)
+    for (device, is_backward), nodes in waiting.items():
         shape = [len(nodes), 2]  # The second column keeps each seed aligned.
         seeds = call(nodes[0], aten.randint.low, 0, 2**63 - 1, shape, device=device)
-        aot.always_save(seeds)
+        if not is_backward:
+            aot.always_save(seeds)
         for i, node in enumerate(nodes):
             seed = call(node, aten.select.int, call(node, aten.select.int, seeds, 0, i), 0, 0)
             node.args, node.kwargs = (node.args[0], seed, _DISTRIBUTIONS[node.target]), {}
@@ -64,7 +68,9 @@ def sum_one_hot_rows(graph: Graph) -> None:
         if len(node.args) != 3 or node.kwargs or len(node.args[1] or ()) != 1 or not node.args[2]:
             continue
         choice = node.args[0]
-        if packet(choice) is aten._to_copy and value(choice).dtype is torch.float32:
+        if not value(node).ndim:
+            continue
+        if packet(choice) is aten._to_copy and choice.kwargs == {"dtype": torch.float32}:
             choice = choice.args[0]
         if packet(choice) is not aten.where or value(choice).dtype is torch.float64:
             continue
@@ -101,7 +107,8 @@ def _counts_along(node: Node, axis: int, rank: int) -> Any:
     if source.target is not aten.arange.start_step or source.args[0] != 0 or source.args[2:]:
         return None
     shape = [value(source).numel() if a == axis else 1 for a in range(rank)]
-    return source.args[1] if _has_shape(node, shape) and value(node).dtype is torch.int64 else None
+    counts = not isinstance(source.args[1], float) and value(node).dtype is torch.int64
+    return source.args[1] if counts and _has_shape(node, shape) else None
 
 
 def assume_zero(graph: Graph, missing: Collection[Node]) -> None:

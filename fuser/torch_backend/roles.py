@@ -21,7 +21,10 @@ from fuser.torch_backend.rules import Kind, Unsupported, rule_for
 from fuser.torch_backend.rules.indexing import IN_PLACE
 
 _WRITES = {aten.copy_.default, *IN_PLACE.values()}
+_OVERWRITES = (aten.index_put, aten.index_put_, aten.scatter, aten.scatter_)
+"""Where an index repeats in one of these, any of its values may win."""
 _LIBRARY_OPS = {
+    "flex_attention": "fuser cannot fuse it, and PyTorch's fallback stores all the scores",
     "attention": "PyTorch has tuned kernels for attention",
     "convolution": "PyTorch has tuned kernels for convolution",
     "pool": "fuser has no rule for pooling",
@@ -92,6 +95,8 @@ class Roles:
             name = op_name(node)
             reasons = (reason for part, reason in _LIBRARY_OPS.items() if part in name)
             raise Unsupported(next(reasons, "fuser has no rule for it"))
+        if packet(node) in _OVERWRITES and torch.are_deterministic_algorithms_enabled():
+            raise Unsupported("deterministic algorithms are on, so the last value must win")
         needed = operands(node, self.sizes)
         self._check_devices(node, needed, rule.kind)
         self._check_memory(node, rule.kind)

@@ -18,6 +18,7 @@ from collections.abc import Hashable, Iterable
 
 from torch.fx import Graph, Node
 
+from fuser.torch_backend import aot
 from fuser.torch_backend.nodes import elements, mutated, size_in_bytes, storage
 from fuser.torch_backend.roles import Role, Roles
 from fuser.torch_backend.rules import Kind, rule_for
@@ -43,10 +44,11 @@ class Slots:
             for source in sources:
                 self.readers[source].append(node)
         self.updates: dict[Hashable, list[Node]] = defaultdict(list)
-        """The anchors that write to each storage."""
+        """The anchors that write to each storage. One whose effects are unknown writes to all."""
         for anchor in self.anchors:
-            for target in mutated(anchor):
-                self.updates[storage(target)].append(anchor)
+            targets = graph.nodes if aot.has_unknown_effects(anchor) else mutated(anchor)
+            for memory in dict.fromkeys(map(storage, targets)):
+                self.updates[memory].append(anchor)
         self._earliest: dict[Node, int] = {}
         self._latest: dict[Node, int] = {}
         self._find_windows()

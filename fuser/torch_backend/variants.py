@@ -79,7 +79,10 @@ class Variants:
         values = {v.name: size for v, size in zip(recipe.symbols, sizes, strict=True)}
         largest = max(evaluate(array.size, values) for array in recipe.arrays)
         spelled = self._history.describe_sizes(sizes, largest)
-        inputs = (replace(x, align=n) for x, n in zip(recipe.inputs, alignments, strict=True))
+        inputs = (  # The runtime copies an array that is not even aligned to its elements.
+            replace(x, align=n if n >= x.dtype.size else FULL_ALIGNMENT)
+            for x, n in zip(recipe.inputs, alignments, strict=True)
+        )
         module = translate(
             replace(recipe, inputs=tuple(inputs)),
             self._name,

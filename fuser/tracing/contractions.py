@@ -16,6 +16,7 @@ from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.types import dtype_of
 from fuser.tracing.promotion import as_tracer, as_value, common_dtype, dtype_from, widen
 from fuser.tracing.session import broadcast, broadcast_shapes, builder, conform, spell
+from fuser.tracing.shapes import diagonal
 from fuser.tracing.stand_in import implements
 from fuser.tracing.tracer import Tracer
 
@@ -92,6 +93,11 @@ def _contract(
 
 
 @implements(np.tensordot)
+def _tensordot_as_array(a: Any, b: Any, axes: Any = 2) -> Tracer:
+    """Unlike the other products, it gives an array of rank 0 and no scalar."""
+    return Tracer(_tensordot(a, b, axes).place)
+
+
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tracer:
     x, y = as_tracer(a), as_tracer(b)
     mine, theirs = axes if np.iterable(axes) else (range(x.ndim - axes, x.ndim), range(axes))
@@ -160,7 +166,7 @@ def _einsum(subscripts: Any, *arrays: Any, optimize: Any = False) -> Tracer:
             axes = first, labels.index(repeated[0], first + 1)
             if x.shape[axes[0]] != x.shape[axes[1]]:
                 raise ValueError(f"the axes named '{repeated[0]}' differ in size")
-            x = x.diagonal(0, *axes)
+            x = diagonal(x, 0, *axes, writable=True)
             labels = [*(label for i, label in enumerate(labels) if i not in axes), repeated[0]]
         operands.append((x, labels))
     seen = {label for _, labels in operands for label in labels}
@@ -170,4 +176,7 @@ def _einsum(subscripts: Any, *arrays: Any, optimize: Any = False) -> Tracer:
     output = _labels(result, sum(isinstance(label, int) for label in seen))
     if len(set(output)) < len(output) or not seen.issuperset(output):
         raise ValueError(f"'{result}' repeats a subscript, or has one that no operand has")
+    if len(operands) == 1 and output and len(output) == len(seen):  # Nothing is summed: a view.
+        ((x, labels),) = operands
+        return Tracer(x.place.permute([labels.index(label) for label in output]))
     return _contract(operands, output, stretches=True)

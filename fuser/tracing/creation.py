@@ -10,17 +10,21 @@ import numpy as np
 from fuser.dialects.dtypes import F64, I64
 from fuser.dialects.index import ceildiv
 from fuser.tracing.elementwise import fit
+from fuser.tracing.numbers import as_expr, checked_shape
 from fuser.tracing.promotion import as_tracer, dtype_from
 from fuser.tracing.session import as_extent, builder
-from fuser.tracing.size import Size, as_expr, checked_shape
 from fuser.tracing.stand_in import IMPLEMENTATIONS, implements
 from fuser.tracing.storage import Storage
 from fuser.tracing.tracer import Tracer
 
 
 @implements(np.full)
-def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
+def full(
+    shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", device: Any = None
+) -> Any:
     target = as_tracer(fill_value).place.dtype if dtype is None else dtype_from(dtype)
+    if isinstance(fill_value, float) and target.kind in "iu":
+        fill_value = as_tracer(fill_value)
     return Tracer(Storage(fit(fill_value, target, checked_shape(shape)))).copy(order)
 
 
@@ -32,7 +36,7 @@ def _full_like(
     return full(shape, fill_value, dtype).copy(order)
 
 
-def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C") -> Any:
+def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C", device: Any = None) -> Any:
     return full(shape, value, F64.numpy if dtype is None else dtype, order)
 
 
@@ -43,7 +47,7 @@ def _filled_like(value: int, a: Tracer, *args: Any, **options: Any) -> Any:
 @implements(np.arange)
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     start, stop = (0, start) if stop is None else (start, stop)
-    if not all(isinstance(x, int | np.integer | Size) for x in (start, stop, step)):
+    if not all(isinstance(x, int | np.integer) for x in (start, stop, step)):
         return as_tracer(np.arange(float(start), float(stop), float(step), dtype=dtype))
     by, span = int(step), as_expr(stop) - as_expr(start)
     if by == 0:

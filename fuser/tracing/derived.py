@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from fuser.dialects.index import const
 from fuser.tracing.creation import arange, full
-from fuser.tracing.promotion import as_operand, as_tracer
-from fuser.tracing.shapes import along
+from fuser.tracing.promotion import as_operand, as_tracer, as_value, loop_dtypes
+from fuser.tracing.session import current
+from fuser.tracing.shapes import along, for_each
 from fuser.tracing.stand_in import IMPLEMENTATIONS, implements
 from fuser.tracing.tracer import Tracer
 
@@ -25,6 +27,11 @@ def _floats(x: Any) -> Any:
     return _array(x) * 1.0
 
 
+def _in_loop_type(x: Any) -> Any:
+    """In the narrowest float that holds it, as a ufunc on floats takes it."""
+    return Tracer(as_value(x, loop_dtypes(np.exp, [as_operand(x)], None)[0]))
+
+
 @implements(np.sinc)
 def _sinc(x: Any) -> Any:
     angle = math.pi * _floats(x)
@@ -33,14 +40,15 @@ def _sinc(x: Any) -> Any:
 
 @implements(np.modf)
 def _modf(x: Any) -> Any:
-    whole = np.trunc(_floats(x))
+    x = _in_loop_type(x)
+    whole = np.trunc(x)
     return np.copysign(np.where(np.isinf(x), 0, x - whole), x), whole
 
 
 @implements(np.ldexp)
 def _ldexp(x: Any, exponent: Any) -> Any:
     """In three steps, since the power of two may overflow where the product does not."""
-    x, rest = _floats(x), np.clip(_array(exponent).astype(np.int64), -3000, 3000)
+    x, rest = _in_loop_type(x), np.clip(_array(exponent).astype(np.int64), -3000, 3000)
     result = x.astype(np.float64)
     for steps in (3, 2, 1):
         result, rest = result * np.exp2(rest // steps), rest - rest // steps
@@ -62,7 +70,7 @@ def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
     count: Any = full(x.shape, 0, np.int64)
     for bit in reversed(range(len(table).bit_length())):
         probe = count + (1 << bit)
-        entry = table[probe - 1]
+        entry = table[np.minimum(probe, len(table)) - 1]
         if side == "left":
             passes = (entry < x) | (np.isnan(x) & ~np.isnan(entry))
         else:
@@ -82,7 +90,12 @@ def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
     at, xs, ys = (_array(v).astype(np.float64) for v in (x, xp, fp))
     i = np.clip(_searchsorted(xs, at, "right") - 1, 0, max(len(xs) - 2, 0))
-    inside = ys[i] + (ys[i + 1] - ys[i]) / (xs[i + 1] - xs[i]) * (at - xs[i])
+    j = np.minimum(i + 1, len(xs) - 1)
+    slope = (ys[j] - ys[i]) / (xs[j] - xs[i])
+    inside = slope * (at - xs[i]) + ys[i]
+    inside = np.where(np.isnan(inside), slope * (at - xs[j]) + ys[j], inside)  # An end is infinite.
+    is_level = np.isnan(inside) & (ys[i] == ys[j]) & ~np.isnan(at)
+    inside = np.where(is_level | (at == xs[i]), ys[i], inside)
     inside = np.where(at == xs[-1], ys[-1], inside)
     inside = np.where(at > xs[-1], ys[-1] if right is None else right, inside)
     return np.where(at < xs[0], ys[0] if left is None else left, inside)
@@ -108,7 +121,14 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
     x, taps = (taps, x) if taps.size > x.size else (x, taps)
     n = len(taps)
     widths: Any = {"full": n - 1, "same": (n // 2, (n - 1) // 2), "valid": 0}[mode]
-    return _sliding_windows(np.pad(x, widths), n) @ taps[::-1]
+    windows = _sliding_windows(np.pad(x, widths), n)
+    if mode == "valid" or taps.place.dtype.kind != "f":
+        return windows @ taps[::-1]
+    is_inside = _sliding_windows(np.pad(np.ones_like(x, bool), widths), n)  # No padding meets inf.
+    dtype = np.result_type(x, taps)
+    wide = np.float32 if dtype.itemsize < 4 else dtype
+    terms = np.where(is_inside, windows.astype(wide) * taps[::-1].astype(wide), 0)
+    return terms.sum(-1).astype(dtype)
 
 
 @implements(np.cross)
@@ -127,7 +147,9 @@ def _polyval(p: Any, x: Any) -> Any:
 
 @implements(np.choose)
 def _choose(a: Any, choices: Any) -> Any:
-    return np.select([_array(a) == i for i in range(len(choices))], list(choices))
+    index, choices = _array(a), list(choices)
+    current().check_index(index.value, const(len(choices)), wraps=False)
+    return np.select([index == i for i in range(len(choices))], choices, False)
 
 
 @implements(np.putmask)
@@ -135,16 +157,17 @@ def _putmask(a: Any, mask: Any, values: Any) -> None:
     source = as_operand(values)
     if isinstance(source, Tracer) and source.ndim and source.shape != a.shape:
         raise ValueError("the values must be one number, or have the array's shape")
-    np.copyto(a, source, where=_array(mask).reshape(a.shape))
+    casting: Any = "same_kind" if isinstance(source, Tracer) else "unsafe"
+    np.copyto(a, source, casting, where=_array(mask).reshape(a.shape))
 
 
 @implements(np.fill_diagonal)
 def _fill_diagonal(a: Any, val: Any) -> None:
     if a.ndim != 2:
         raise ValueError("only a matrix's diagonal can be filled")
-    source = _array(val)
-    source = source[:, None] if source.ndim else source
-    square = a[: a.shape[1]]
+    source, square = _array(val), a[: a.shape[1]]
+    if source.ndim:  # The values repeat as often as they are needed.
+        source = source.ravel()[arange(len(square)) % source.size][:, None]
     np.copyto(square, source, "unsafe", where=arange(len(square))[:, None] == arange(a.shape[1]))
 
 
@@ -167,7 +190,6 @@ def _rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
     return m
 
 
-@implements(np.atleast_3d)
 def _atleast_3d(a: Any) -> Any:
     x = np.atleast_2d(_array(a))
     return x[..., None] if x.ndim == 2 else x
@@ -223,8 +245,8 @@ def _replacing_nan(name: str, filler: float, a: Any, *args: Any, **options: Any)
     return getattr(x, name)(*args, **options)
 
 
-def _skipping_nan(name: str, a: Any, axis: Any = None, **options: Any) -> Any:
-    return getattr(a, name)(axis, where=~np.isnan(a), **options)
+def _skipping_nan(name: str, a: Any, *args: Any, where: Any = True, **options: Any) -> Any:
+    return getattr(a, name)(*args, where=~np.isnan(a) & where, **options)
 
 
 IMPLEMENTATIONS.update(
@@ -233,6 +255,7 @@ IMPLEMENTATIONS.update(
         np.array_equal: lambda a, b: np.shape(a) == np.shape(b) and np.equal(a, b).all(),
         np.iscomplexobj: lambda x: False,
         np.isrealobj: lambda x: True,
+        np.atleast_3d: for_each(_atleast_3d),
         np.dstack: lambda tup: np.concatenate([_atleast_3d(x) for x in tup], 2),
         np.unstack: lambda x, *, axis=0: tuple(along(x, axis, i) for i in range(x.shape[axis])),
         np.cumulative_sum: functools.partial(_cumulative, np.add),

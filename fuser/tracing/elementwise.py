@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -18,11 +19,14 @@ from fuser.tracing.promotion import (
     as_operand,
     as_tracer,
     as_value,
+    as_word,
     check_cast,
     common_dtype,
     dtype_from,
     is_number,
+    is_weak,
     loop_dtypes,
+    shape_of_operand,
     widen,
 )
 from fuser.tracing.session import broadcast, broadcast_shapes, builder
@@ -31,6 +35,17 @@ from fuser.tracing.storage import Storage
 from fuser.tracing.tracer import Tracer
 
 _LONGEST_POWER = 8
+
+
+def _where_wraps() -> bool:
+    """Whether this version of NumPy wraps an int that is too large for `np.where`, or raises."""
+    try:
+        return bool(np.where(True, 256, np.uint8(1)) == 0)
+    except OverflowError:
+        return False
+
+
+_WHERE_WRAPS = _where_wraps()
 
 
 def apply(op: str, *operands: SSAValue | Number) -> SSAValue:
@@ -71,13 +86,27 @@ def _heaviside(x: SSAValue, at_zero: SSAValue) -> SSAValue:
     return apply("where", apply("eq", x, 0), at_zero, apply("max", apply("sign", x), 0))
 
 
+def _next_after(x: SSAValue, towards: SSAValue) -> SSAValue:
+    """For a narrow float, a step of a little more than half the spacing rounds to the neighbour."""
+    if not dtype_of(x).is_narrow_float:
+        return apply("nextafter", x, towards)
+    info = ml_dtypes.finfo(dtype_of(x).numpy)
+    eps, least, top = float(info.eps), float(info.smallest_subnormal), float(info.max)
+    x, towards = widen(x), widen(towards)
+    step = apply("max", apply("mul", apply("abs", x), eps / 2 * (1 + eps)), least)
+    moved = apply("add", x, apply("copysign", step, apply("sub", towards, x)))
+    moved = apply("where", apply("isinf", x), apply("copysign", top, x), moved)
+    differ = apply("or", apply("lt", x, towards), apply("gt", x, towards))
+    return apply("where", differ, moved, apply("where", apply("isnan", x), x, towards))
+
+
 def _lcm(a: SSAValue, b: SSAValue) -> SSAValue:
     return apply("mul", apply("truncdiv", apply("abs", a), apply("gcd", a, b)), apply("abs", b))
 
 
 _SAME_NAME = (
     "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh hypot copysign "
-    "nextafter rint sign signbit fmod gcd"
+    "rint sign signbit fmod gcd"
 )
 _UFUNCS: dict[np.ufunc, str | Callable[..., SSAValue]] = {
     **{getattr(np, name): name for name in _SAME_NAME.split()},
@@ -112,6 +141,7 @@ _UFUNCS: dict[np.ufunc, str | Callable[..., SSAValue]] = {
     np.logaddexp: _log_add_exp("exp", 1),
     np.logaddexp2: _log_add_exp("exp2", 1 / math.log(2)),
     np.heaviside: _heaviside,
+    np.nextafter: _next_after,
     np.lcm: _lcm,
 }  # fmt: skip
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
@@ -120,8 +150,6 @@ _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.g
 def _literal_power(x: SSAValue, exponent: float) -> SSAValue | None:
     """A cheaper spelling of `x ** exponent`, if there is one."""
     x = widen(x)
-    if exponent < 0 and not _is_float(x):
-        raise ValueError("integers to negative integer powers are not allowed")
     if exponent == 0.5:
         return apply("sqrt", x)
     if exponent == -0.5:  # At -0 and -inf, a power is that of the magnitude.
@@ -141,14 +169,12 @@ def _compare_integers(op: str, operands: list[Any], dtypes: list[DType]) -> SSAV
     b = builder()
     for position, x in enumerate(operands):
         low, high = dtypes[position].limits
-        if is_number(x) and not low <= x <= high:
+        if is_weak(x) and not (x >= low and x <= high):
             other, answer = operands[1 - position], [0, 0]
+            if is_weak(other):
+                return b.constant(bool(getattr(operator, op)(*operands)), BOOL)
             answer[position] = 1 if x > high else -1
             return b.constant(bool(compute(op, *answer)), BOOL, other.place.shape)
-        if isinstance(x, Tracer) and x.weak:
-            dtypes = [
-                I64 if d is not U64 or y is x else d for y, d in zip(operands, dtypes, strict=True)
-            ]
     left, right = (as_value(x, d) for x, d in zip(operands, dtypes, strict=True))
     if dtypes[0] is dtypes[1]:
         return apply(op, left, right)
@@ -166,10 +192,12 @@ def _evaluate(ufunc: np.ufunc, operands: list[Any], dtype: Any = None) -> SSAVal
     if ufunc in _COMPARISONS and dtypes[0].kind in "iu":
         return _compare_integers(str(recipe), operands, dtypes)
     value = None
-    if recipe == "pow" and is_number(operands[1]):
+    if recipe == "pow" and is_weak(operands[1]) and dtypes[1].kind in "iu" and operands[1] < 0:
+        raise ValueError("integers to negative integer powers are not allowed")
+    if ufunc is np.power and is_number(operands[1]):
         value = _literal_power(as_value(operands[0], dtypes[0]), operands[1])
     if value is None:
-        shape = broadcast_shapes(*(x.place.shape for x in operands if not is_number(x)))
+        shape = broadcast_shapes(*map(shape_of_operand, operands))
         values = [as_value(x, d, shape) for x, d in zip(operands, dtypes, strict=True)]
         value = apply(recipe, *values) if isinstance(recipe, str) else recipe(*values)
     return builder().cast(value, result)
@@ -239,22 +267,24 @@ def _astype(x: Any, dtype: Any, copy: bool = True, casting: str = "unsafe") -> T
     return result
 
 
+def _as_choice(x: Any, dtype: DType) -> SSAValue:
+    return as_value(as_word(x) if dtype.kind in "iu" and _WHERE_WRAPS else x, dtype)
+
+
 @implements(np.where)
 def where(condition: Any, *choices: Any) -> Tracer:
     if len(choices) != 2:
         raise TypeError("its shape would depend on the data; use np.where(condition, a, b)")
     operands = [as_operand(x) for x in choices]
     dtype = common_dtype(*operands)
-    values = [
-        builder().constant(x, dtype) if is_number(x) else as_value(x, dtype) for x in operands
-    ]
+    values = [_as_choice(x, dtype) for x in operands]
     return Tracer(Storage(apply("where", as_value(condition, BOOL), *values)))
 
 
 @implements(np.select)
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     dtype = common_dtype(*map(as_operand, (*choicelist, default)))
-    result = Tracer(as_value(default, dtype))
+    result = Tracer(_as_choice(default, dtype))
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         result = where(condition, choice, result)
     return result
@@ -266,8 +296,8 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     bottom, top = x.place.dtype.limits
     if x.dtype.kind in "iu":
-        low = None if type(low) is int and low <= bottom else low
-        high = None if type(high) is int and high >= top else high
+        low = None if is_weak(low) and isinstance(low, int) and low <= bottom else low
+        high = None if is_weak(high) and isinstance(high, int) and high >= top else high
     dtype = common_dtype(x, *(as_operand(bound) for bound in (low, high) if bound is not None))
     value = as_value(x, dtype)
     for op, bound in (("max", low), ("min", high)):
@@ -277,6 +307,8 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 
 @implements(np.round, np.around)
 def _round(a: Tracer, decimals: int = 0) -> Any:
+    if a.place.dtype is BOOL and not decimals:
+        return np.rint(a)
     if a.place.dtype.kind != "f" and decimals >= 0:
         return Tracer(a.value)
     x = widen(a.value) if a.place.dtype.kind == "f" else as_value(a, F64)

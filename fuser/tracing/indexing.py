@@ -1,7 +1,7 @@
 """Basic and advanced indexing, for reading and for assignment.
 
 An index that is known while tracing must be in range. One that is data may be out of range, and
-then reads 0 or writes nothing.
+then reads 0 or writes nothing, unless the trace checks indices.
 """
 
 from __future__ import annotations
@@ -21,7 +21,16 @@ from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.tensor.composite import keep_last, wrap_index
 from fuser.dialects.types import dtype_of
 from fuser.tracing.elementwise import apply, fit
-from fuser.tracing.promotion import as_operand, as_tracer, as_value, check_cast, is_array, widen
+from fuser.tracing.numbers import as_expr
+from fuser.tracing.promotion import (
+    as_operand,
+    as_tracer,
+    as_value,
+    check_cast,
+    common_dtype,
+    is_array,
+    widen,
+)
 from fuser.tracing.session import (
     Shape,
     as_extent,
@@ -29,11 +38,11 @@ from fuser.tracing.session import (
     broadcast_shapes,
     builder,
     conform,
+    current,
     is_equal,
     is_less,
 )
 from fuser.tracing.shapes import along
-from fuser.tracing.size import Size, as_expr
 from fuser.tracing.stand_in import StandIn, implements
 from fuser.tracing.storage import Place, Storage, unknown_strides
 from fuser.tracing.tracer import Tracer
@@ -79,7 +88,7 @@ def _parse_item(item: Any) -> list[Any]:
     """None, an ellipsis, a slice, an index expression, or an array of integers for each axis."""
     if item is None or item is Ellipsis or isinstance(item, slice):
         return [item]
-    if isinstance(item, int | np.integer | Size) and not isinstance(item, bool):
+    if isinstance(item, int | np.integer) and not isinstance(item, bool | Tracer):
         return [as_expr(item)]
     if any(
         isinstance(x, StandIn) or (is_array(x) and type(x) is not np.ndarray) for x in leaves(item)
@@ -116,6 +125,7 @@ def _check_range(index: Expr | int, extent: Expr) -> None:
 
 def _index_array(item: _Positions | Tracer, extent: Expr) -> SSAValue:
     if isinstance(item, Tracer):
+        current().check_index(item.value, extent)
         return wrap_index(builder(), item.value, extent)
     if item.extent is not None and not is_equal(extent, item.extent):
         raise IndexError(f"a mask of {item.extent} does not fit an axis of {estimate(extent)}")
@@ -247,11 +257,14 @@ def _at(ufunc: np.ufunc, a: Any, key: Any, source: Any) -> None:
     check_cast(as_operand(source), a.place.dtype, "same_kind")
     b, found, reducer = builder(), _select(a, key), _COMBINERS[ufunc]
     op = REDUCERS[reducer].folds[0]
-    target, value = Tracer(found.view), fit(source, a.place.dtype, found.shape)
-    if found.arrays and op in ("add", "max") and a.place.dtype in (I32, I64):
+    dtype = common_dtype(a, as_operand(source)) if op in ("max", "min") else a.place.dtype
+    target, value = Tracer(found.view), fit(source, dtype, found.shape)
+    if found.arrays and op in ("add", "max") and dtype is a.place.dtype and dtype in (I32, I64):
         return target.assign(b.scatter(target.value, value, found.indices(), op))
     value = _collect(reducer, found, widen(value)) if found.arrays else widen(value)
-    return target.assign(b.cast(apply(op, widen(target.value), value), a.place.dtype))
+    return target.assign(
+        b.cast(apply(op, widen(b.cast(target.value, dtype)), value), a.place.dtype)
+    )
 
 
 def _collect(reducer: str, found: _Selection, updates: SSAValue) -> SSAValue:

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from xdsl.ir import SSAValue
 
-from fuser.dialects.dtypes import BY_NUMPY, F16, F32, I64, DType
+from fuser.dialects.dtypes import BOOL, BY_NUMPY, F16, F32, I64, DType
 from fuser.dialects.types import Array, array_of
+from fuser.tracing.numbers import Number, Size, compute
 from fuser.tracing.session import Shape, builder, current
-from fuser.tracing.size import Size
 from fuser.tracing.stand_in import StandIn
 from fuser.tracing.tracer import Tracer
 from fuser.tracing.tree import leaves
@@ -36,18 +36,29 @@ def is_number(x: Any) -> bool:
     return type(x) in (bool, int, float)
 
 
+def is_weak(x: Any) -> bool:
+    """Whether it is a Python number, or stands for one. Such a number takes an array's dtype."""
+    return is_number(x) or isinstance(x, Number)
+
+
 def as_operand(x: Any) -> Any:
-    """A Python number, or else a tracer."""
-    return x if is_number(x) else as_tracer(x)
+    """A Python number or its stand-in, or else a tracer."""
+    if isinstance(x, Number) and not x.is_live:
+        return x.value
+    return x if is_weak(x) else as_tracer(x)
+
+
+def shape_of_operand(x: Any) -> Shape:
+    return () if is_weak(x) else tuple(x.place.shape)
 
 
 def as_tracer(x: Any) -> Tracer:
+    """`x` as an array. A Python number becomes one of rank 0, as in `np.asarray`."""
     if isinstance(x, Tracer):
         return x
-    if isinstance(x, Size):
-        size = Tracer(builder().size(x.expr))
-        size.weak = True
-        return size
+    if isinstance(x, Number):
+        fits = x.kind is not int or isinstance(x, Size) or _fits(x, I64)
+        return Tracer(x.in_program()) if x.is_live and fits else as_tracer(x.known())
     if isinstance(x, tuple | list) and any(isinstance(leaf, StandIn) for leaf in leaves(x)):
         parts: list[Any] = [as_tracer(part) for part in x]
         return as_tracer(np.stack(parts))
@@ -60,7 +71,7 @@ def _foreign(array: Any) -> SSAValue:
     describe = current().describe
     if describe is None:
         raise TypeError(f"a {type(array).__name__} must be passed as an argument")
-    return _extra_argument(id(array), array, describe(array))
+    return current().pass_constant(id(array), array, describe(array))
 
 
 def _constant(array: NDArray[Any]) -> SSAValue:
@@ -80,24 +91,43 @@ def _constant(array: NDArray[Any]) -> SSAValue:
         value = b.reshape(b.cast(b.iota([core.size]), dtype), core.shape)
     else:
         type = Array.of(core.shape, dtype)
-        value = _extra_argument((type, core.tobytes()), core, type)
+        value = current().pass_constant((type, core.tobytes()), core, type)
     return b.broadcast_to(value, array.shape)
-
-
-def _extra_argument(key: object, array: Any, type: Array) -> SSAValue:
-    session = current()
-    if key not in session.constant_values:
-        session.constants.append(array)
-        session.constant_values[key] = session.builder.argument(type, "constant")
-    return session.constant_values[key]
 
 
 def as_value(x: Any, dtype: DType, shape: Shape = ()) -> SSAValue:
     """`x` as a `dtype`. A Python number fills `shape`; an int too large is refused, as in NumPy."""
-    if not is_number(x):
-        return builder().cast(as_tracer(x).value, dtype)
-    number = x if dtype.kind == "f" else np.array(x, dtype.numpy).item()
-    return builder().constant(number, dtype, shape)
+    b, x = builder(), as_operand(x)
+    if isinstance(x, Tracer):
+        return b.cast(x.value, dtype)
+    if is_number(x):
+        number = x if dtype.kind == "f" else np.array(x, dtype.numpy).item()
+        return b.constant(number, dtype, shape)
+    if not isinstance(x, Size):
+        kind = {"b": bool, "f": float}.get(dtype.kind, int)
+        x = x if x.kind is kind else compute(kind, x)
+    if dtype.kind in "iu" and not _fits(x, dtype):
+        return as_value(x.known(), dtype, shape)
+    return b.broadcast_to(b.cast(x.in_program(), dtype), shape)
+
+
+def as_word(x: Any) -> Tracer:
+    """An array; or the lowest 64 bits of a Python int, which may be of any size."""
+    if isinstance(x, Number) and x.is_live:
+        return Tracer(x.in_program())
+    return as_tracer(I64.round(x) if type(x) is int else x)
+
+
+def _fits(x: Any, dtype: DType) -> bool:
+    """Whether the stand-in of an int is in a dtype's range. The trace relies on the answer."""
+    low, high = dtype.limits
+    if isinstance(x, Size):
+        return dtype is I64 or (x >= max(low, -(2**61)) and x <= min(high, 2**61))
+    return bool(compute(_is_between, low, x, high))
+
+
+def _is_between(low: int, x: int, high: int) -> bool:
+    return low <= x <= high
 
 
 def widen(x: SSAValue) -> SSAValue:
@@ -124,9 +154,10 @@ def _type_of(x: Any) -> DType | type:
     """A dtype, or `int` or `float` for a weak number."""
     if isinstance(x, DType):
         return x
-    dtype = dtype_from(type(x)) if is_number(x) else x.place.dtype
-    if (is_number(x) or x.weak) and dtype.kind != "b":
-        return int if dtype is I64 else float
+    if is_weak(x):
+        kind: type = x.kind if isinstance(x, Number) else type(x)
+        return BOOL if kind is bool else kind
+    dtype: DType = x.place.dtype
     return dtype
 
 
@@ -154,7 +185,7 @@ def loop_dtypes(ufunc: np.ufunc, operands: Sequence[Any], result: DType | None) 
 
 def check_cast(source: Any, target: DType, casting: Any) -> None:
     """Refuses what NumPy's rule `casting` forbids."""
-    natural = source.place.dtype if isinstance(source, Tracer) and not source.weak else None
+    natural = source.place.dtype if isinstance(source, Tracer) else None
     dtype = natural or common_dtype(source, target)
     old, new = (Promotion([d]).types[0] for d in (dtype, target))
     if not np.can_cast(old, new, casting):

@@ -17,7 +17,14 @@ from fuser.dialects.reducers import REDUCERS, identity_of
 from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.types import dtype_of
 from fuser.tracing.elementwise import apply, copyto
-from fuser.tracing.promotion import as_tracer, as_value, dtype_from, loop_dtypes, widen
+from fuser.tracing.promotion import (
+    as_tracer,
+    as_value,
+    common_dtype,
+    dtype_from,
+    loop_dtypes,
+    widen,
+)
 from fuser.tracing.session import broadcast, builder, is_equal
 from fuser.tracing.stand_in import IMPLEMENTATIONS, implements
 from fuser.tracing.tracer import Tracer
@@ -66,6 +73,12 @@ def _accumulator(ufunc: np.ufunc, x: Tracer, dtype: Any) -> tuple[str, DType]:
     return _REDUCERS[ufunc], natural if dtype is None else dtype_from(dtype)
 
 
+def _dtype_for(out: Any, x: Tracer) -> Any:
+    """A sum or a product that is given `out` is computed in a type that holds both."""
+    target = out[0] if isinstance(out, tuple) else out
+    return None if target is None else common_dtype(as_tracer(target), x).numpy
+
+
 def _store(result: Tracer, out: Any) -> Any:
     target = out[0] if isinstance(out, tuple) else out
     if target is None:
@@ -110,6 +123,8 @@ def _reduce(
     where: Any = True,
 ) -> Any:
     x = as_tracer(a)
+    if dtype is None and ufunc in (np.add, np.multiply):
+        dtype = _dtype_for(out, x)
     if ufunc in _COMPOSED and dtype is None and initial is None and where is True:
         return _store(_COMPOSED[ufunc](x, axis, keepdims), out)
     (reducer, result), axes = _accumulator(ufunc, x, dtype), _axes(x, axis)
@@ -130,6 +145,7 @@ def _reduce(
 @implements("accumulate")
 def _accumulate(ufunc: np.ufunc, a: Any, axis: Any = 0, dtype: Any = None, out: Any = None) -> Any:
     x = as_tracer(a).ravel() if axis is None else as_tracer(a)
+    dtype = _dtype_for(out, x) if dtype is None and ufunc in (np.add, np.multiply) else dtype
     b, (reducer, result) = builder(), _accumulator(ufunc, x, dtype)
     value = b.scan(reducer, widen(as_value(x, result)), normalize_axis_index(axis or 0, x.ndim))
     return _store(Tracer(b.cast(value, result)), out)
@@ -144,8 +160,8 @@ def _extreme(ufunc: np.ufunc, a: Any, axis: Any = None, *args: Any, **options: A
     return _reduce(ufunc, a, axis, None, *args, **options)
 
 
-def _running(ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None) -> Any:
-    return _accumulate(ufunc, a, axis, dtype)
+def _running(ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
+    return _accumulate(ufunc, a, axis, dtype, out)
 
 
 def _float_dtype(x: Tracer, dtype: Any) -> DType:
@@ -200,14 +216,24 @@ def _position(reducer: str, a: Tracer, axis: int | None = None, *, keepdims: boo
 
 
 @implements(np.average)
-def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
-    x = as_tracer(a)
+def _average(
+    a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
+) -> Any:
+    x: Any = as_tracer(a)
     if weights is None:
-        return _mean(x, axis, keepdims=keepdims)
-    w: Any = as_tracer(weights)
-    if w.ndim != x.ndim:
-        w = np.expand_dims(w, [i for i in range(x.ndim) if i != normalize_axis_index(axis, x.ndim)])
-    return (w * x).sum(axis, keepdims=keepdims) / w.sum(axis, keepdims=keepdims)
+        average: Any = _mean(x, axis, keepdims=keepdims)
+        scale = Tracer(_chosen(x, _axes(x, axis), True, average.place.dtype))
+    else:
+        w: Any = as_tracer(weights)
+        if w.shape != x.shape:
+            axes = normalize_axis_tuple(axis, x.ndim)
+            w = w.transpose(np.argsort(axes).tolist())
+            w = w.reshape([n if at in axes else 1 for at, n in enumerate(x.shape)])
+        dtype = common_dtype(x, w, *[F64] * (x.place.dtype.kind != "f")).numpy
+        x, w = x.astype(dtype), w.astype(dtype)
+        scale = w.sum(axis, keepdims=keepdims)
+        average = (x * w).sum(axis, keepdims=keepdims) / scale
+    return (average, np.broadcast_to(scale, average.shape).copy()) if returned else average
 
 
 @implements(np.linalg.norm)

@@ -11,11 +11,14 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
+from fuser.dialects.dtypes import DType
 from fuser.dialects.errors import IRError, TraceError
 from fuser.dialects.index import ONE, ZERO, Const, Expr, equal, estimate, less, maximum
 from fuser.dialects.op import location
 from fuser.dialects.tensor.builder import Builder, shape_of
+from fuser.dialects.tensor.composite import in_range
 from fuser.dialects.types import Array
+from fuser.tracing.arithmetic import Arithmetic
 
 Describe = Callable[[Any], Array]
 Shape = tuple[Expr, ...]
@@ -27,9 +30,12 @@ _OWN_SIGNATURE = re.compile(r"^[\w.<>]+\(\) (got|takes|missing)")
 class Session:
     """While it is entered, operations on tracers append to its builder."""
 
-    def __init__(self, describe: Describe | None) -> None:
+    def __init__(self, describe: Describe | None, checks_indices: bool = False) -> None:
         self.builder = Builder()
-        self.describe = describe
+        self.describe, self.checks_indices = describe, checks_indices
+        self.checks: list[tuple[SSAValue, str]] = []
+        """For each use of indices that are data: which of them are out of range, and its line."""
+        self.arithmetic = Arithmetic()
         self.conditions: dict[Expr, None] = {}
         self.constants: list[Any] = []
         self.constant_values: dict[object, SSAValue] = {}
@@ -42,6 +48,30 @@ class Session:
 
     def __exit__(self, *error: object) -> None:
         ACTIVE.reset(self._token)
+
+    def pass_constant(self, key: object, array: Any, type: Array) -> SSAValue:
+        """An argument for an array that the function closed over or made, ahead of the numbers."""
+        if key not in self.constant_values:
+            block = self.builder.block
+            value = block.insert_arg(type.ir, len(block.args) - len(self.arithmetic.passed))
+            value.name_hint = "constant"
+            self.constants.append(array)
+            self.constant_values[key] = value
+        return self.constant_values[key]
+
+    def pass_number(self, step: int, dtype: DType) -> SSAValue:
+        """An argument for the result of a step of the arithmetic."""
+        passed = self.arithmetic.passed
+        if step not in passed:
+            passed.append(step)
+            self.builder.argument(Array.of([], dtype, memory="value"), "number")
+        return self.builder.block.args[passed.index(step) - len(passed)]
+
+    def check_index(self, index: SSAValue, extent: Expr, wraps: bool = True) -> None:
+        """Notes, if that was asked for, which of `index` lie outside an axis of this extent."""
+        if self.checks_indices:
+            outside = self.builder.map("not", in_range(self.builder, index, extent, wraps))
+            self.checks.append((outside, where()))
 
     @contextlib.contextmanager
     def operation(self, name: str = "", makes_row_major: bool = True) -> Iterator[None]:

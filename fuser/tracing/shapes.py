@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,15 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from fuser.dialects.dtypes import I64
 from fuser.dialects.index import ONE, ZERO, Const, Expr, estimate, product, row_major
 from fuser.dialects.tensor.builder import shape_of
-from fuser.tracing.promotion import as_tracer, as_value, common_dtype, dtype_from, is_number
+from fuser.tracing.numbers import as_shape, checked_shape, size_of
+from fuser.tracing.promotion import (
+    as_tracer,
+    as_value,
+    as_word,
+    common_dtype,
+    dtype_from,
+    is_number,
+)
 from fuser.tracing.session import (
     as_extent,
     broadcast_shapes,
@@ -23,7 +31,6 @@ from fuser.tracing.session import (
     is_less,
     spell,
 )
-from fuser.tracing.size import as_shape, checked_shape, size_of
 from fuser.tracing.stand_in import IMPLEMENTATIONS, implements
 from fuser.tracing.storage import Storage, unknown_strides
 from fuser.tracing.tracer import Tracer
@@ -123,6 +130,11 @@ def _squeeze(a: Tracer, axis: Any = None) -> Tracer:
     return _reshaped(a, [extent for i, extent in enumerate(shape) if i not in dropped])
 
 
+def for_each(function: Callable[[Any], Any]) -> Callable[..., Any]:
+    """Of several arrays, it gives a tuple of results."""
+    return lambda *arrays: function(*arrays) if len(arrays) == 1 else tuple(map(function, arrays))
+
+
 def _at_least(rank: int, a: Any) -> Tracer:
     x = as_tracer(a)
     return _expand_dims(x, tuple(range(rank - x.ndim)))
@@ -191,6 +203,8 @@ def _column_stack(tup: Any) -> Tracer:
 
 def _pairs(values: Any, rank: int) -> list[tuple[Any, Any]]:
     """One value, one pair, or a pair for each axis, as a pair for each axis."""
+    if isinstance(values, dict | set | str):
+        raise TypeError(f"it takes numbers or sequences of them, not a {type(values).__name__}")
     if not np.iterable(values):
         return [(values, values)] * rank
     rows = [list(row) for row in values] if np.iterable(next(iter(values), 0)) else [list(values)]
@@ -202,6 +216,9 @@ def _pairs(values: Any, rank: int) -> list[tuple[Any, Any]]:
 @implements(np.pad)
 def _pad(array: Tracer, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     b, x = builder(), array
+    if isinstance(pad_width, dict):
+        by_axis = {normalize_axis_index(at, x.ndim): width for at, width in pad_width.items()}
+        pad_width = [_pairs(by_axis.get(axis, 0), 1)[0] for axis in range(x.ndim)]
     widths = [checked_shape(pair) for pair in _pairs(pad_width, x.ndim)]
     if mode == "constant" and is_number(constant_values):
         before, after = ([pair[side] for pair in widths] for side in (0, 1))
@@ -210,7 +227,7 @@ def _pad(array: Tracer, pad_width: Any, mode: str = "constant", *, constant_valu
         if mode == "constant":
             head, tail = x.place.shape[:axis], x.place.shape[axis + 1 :]
             ends = [
-                b.broadcast_to(as_value(fill, x.place.dtype), (*head, width, *tail))
+                b.broadcast_to(as_value(as_word(fill), x.place.dtype), (*head, width, *tail))
                 for fill, width in zip(fills, widths[axis], strict=True)
             ]
             x = Tracer(b.concat([ends[0], x.value, ends[1]], axis))
@@ -285,10 +302,12 @@ def _triangle(op: str, m: Tracer, k: Any = 0) -> Tracer:
 
 
 @implements(np.diagonal)
-def _diagonal(a: Tracer, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+def diagonal(
+    a: Tracer, offset: int = 0, axis1: int = 0, axis2: int = 1, *, writable: bool = False
+) -> Any:
     x = _moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     rows, columns = x.place.shape[-2:]
-    return Tracer(x.place.diagonal(rows if is_less(rows, columns + 1) else columns))
+    return Tracer(x.place.diagonal(rows if is_less(rows, columns + 1) else columns, writable))
 
 
 IMPLEMENTATIONS.update(
@@ -297,8 +316,8 @@ IMPLEMENTATIONS.update(
         np.ndim: lambda a: as_tracer(a).ndim,
         np.size: lambda a, axis=None: as_tracer(a).size if axis is None else a.shape[axis],
         np.matrix_transpose: lambda x: _swapaxes(x, -1, -2),
-        np.atleast_1d: functools.partial(_at_least, 1),
-        np.atleast_2d: functools.partial(_at_least, 2),
+        np.atleast_1d: for_each(functools.partial(_at_least, 1)),
+        np.atleast_2d: for_each(functools.partial(_at_least, 2)),
         np.flipud: functools.partial(_flip, axis=0),
         np.fliplr: functools.partial(_flip, axis=1),
         np.split: functools.partial(_split, True),
@@ -309,6 +328,6 @@ IMPLEMENTATIONS.update(
         np.append: lambda arr, values, axis=None: _concatenate([arr, values], axis),
         np.triu: functools.partial(_triangle, "ge"),
         np.tril: functools.partial(_triangle, "le"),
-        np.trace: lambda a, *args, **options: _diagonal(a, *args, **options).sum(-1),
+        np.trace: lambda a, *args, **options: diagonal(a, *args, **options).sum(-1),
     }
 )

@@ -24,6 +24,7 @@ _SHAPED_BY_DATA = (
     np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, np.compress, np.bincount,
     np.trim_zeros,
 )  # fmt: skip
+_TYPED_BY_OUT = (np.sum, np.prod, np.cumsum, np.cumprod, np.nansum, np.nanprod)
 _CONVERT = "keep it an array: convert with x.astype, and use NumPy's functions rather than math's"
 _NOT_NUMPY = (
     "convert with x.astype or x.copy(), index a NumPy array with fuser.ops.take, and make an "
@@ -53,11 +54,10 @@ class StandIn:
     """An array or a number whose value is known only when the program runs.
 
     One that depends only on sizes and scalar arguments has a `pin`, which gives its value in this
-    call and records that the program requires it. A `weak` one is a Python number.
+    call and records that the program requires it.
     """
 
     pin: Callable[[], Any] | None = None
-    weak = False
 
     def is_row_major(self) -> bool:
         return True
@@ -85,6 +85,8 @@ class StandIn:
             )
         if kwargs.get("out") is None:
             return call(function, name, args, {k: v for k, v in kwargs.items() if k != "out"})
+        if function in _TYPED_BY_OUT:
+            return call(function, name, args, kwargs)
         result = self.__array_function__(function, types, args, {**kwargs, "out": None})
         call(np.copyto, name, (kwargs["out"], result), {})
         return kwargs["out"]
@@ -110,15 +112,21 @@ class StandIn:
     def __float__(self) -> float:
         return float(self.known("float()"))
 
+    def __hash__(self) -> int:
+        return hash(self.known("a key of a dict or a set", "look values up with fuser.ops.take"))
+
+    def __format__(self, specification: str) -> str:
+        return format(self.known(), specification) if self.pin else repr(self)
+
+    def __str__(self) -> str:
+        return format(self)
+
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.known("round()"), digits)
 
     def operate(self, python: Callable[..., Any], ufunc: np.ufunc, *operands: Any) -> Any:
-        """What a Python operator gives. Between Python numbers, that is one too."""
-        result = ufunc(*operands)
-        if all(type(x) in (bool, int, float) or getattr(x, "weak", False) for x in operands):
-            result.weak, result.pin = True, _pin_of(python, operands)
-        return result
+        """What a Python operator gives."""
+        return ufunc(*operands)
 
     def update(self, python: Callable[..., Any], ufunc: np.ufunc, other: Any) -> Any:
         """What an augmented assignment gives."""

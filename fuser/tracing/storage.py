@@ -108,7 +108,7 @@ class Place:
         named = builder().tag(present, label)
         return View(self, self.strides, lambda x: named if x is present else x, lambda _, new: new)
 
-    def diagonal(self, extent: Expr) -> Place:
+    def diagonal(self, extent: Expr, writable: bool) -> Place:
         """The first `extent` elements of the diagonal of the last two axes."""
         shape = (*self.shape[:-2], extent)
 
@@ -116,8 +116,14 @@ class Place:
             indices = [builder().iota(shape, axis) for axis in range(len(shape))]
             return builder().gather(x, [*indices, indices[-1]])
 
+        def merge(old: SSAValue, new: SSAValue) -> SSAValue:
+            b, rank = builder(), len(self.shape)
+            row, column = (b.iota(self.shape, axis) for axis in (rank - 2, rank - 1))
+            rows = b.broadcast(conform(new, self.shape[:-1]), self.shape, range(rank - 1))
+            return b.map("where", b.map("eq", row, column), rows, old)
+
         strides = [*self.strides[:-2], self.strides[-2] + self.strides[-1]]
-        return self._view("diagonal", strides, read, None)
+        return self._view(("diagonal", writable), strides, read, merge if writable else None)
 
     def windows(self, axis: int, width: int) -> Place:
         """With a new last axis, which steps `width` elements further along `axis`."""

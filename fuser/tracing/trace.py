@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,10 +11,14 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from fuser.dialects.index import Expr
-from fuser.dialects.types import Array
+from fuser.dialects.op import walk
+from fuser.dialects.tensor.builder import Builder
+from fuser.dialects.tensor.host import WriteOp, entry_point
+from fuser.dialects.types import Array, array_of
+from fuser.tracing.arithmetic import Argument, Arithmetic
+from fuser.tracing.numbers import Number, size_of
 from fuser.tracing.promotion import as_tracer, is_array
 from fuser.tracing.session import Describe, Session, refusal
-from fuser.tracing.size import Size, size_of
 from fuser.tracing.storage import Storage
 from fuser.tracing.tracer import Tracer
 from fuser.tracing.tree import leaves, map_leaves
@@ -27,7 +30,7 @@ class Spec:
 
     A `weak` one is a Python number: it takes the dtype of the array that it meets. `same_as` is the
     position, among the specs, of an earlier one that is the very same array. `number` is a scalar's
-    value in this call, which the function gets if it needs a Python number, as a branch does.
+    value in this call. A weak one must have it.
     """
 
     array: Array
@@ -38,37 +41,41 @@ class Spec:
 
 @dataclass(frozen=True)
 class _Slot:
-    """Where a returned array is found: among the specs' arguments, or the program's results."""
+    """Where something returned is found: among "arguments", "results" or "numbers"."""
 
-    is_argument: bool
+    kind: str
     position: int
 
 
 @dataclass(frozen=True)
 class Traced:
-    """A program whose arguments are those of the specs, depth first, and then `constants`.
+    """A program whose arguments are those of the specs, `constants`, and then passed numbers.
 
     `constants` are the arrays that the function closed over or made with NumPy. The program stands
-    for the function only in calls where all `conditions` on the symbols hold, and the scalars at
-    the positions `pinned` have the same value. It updates the arguments at the positions `written`.
+    for the function only in calls where all `conditions` on the symbols hold, and the `arithmetic`
+    takes the same path. It updates the arguments at the positions `written`.
+
+    `checker` takes the same arguments. It gives a bool for each of the `checked` lines, which is
+    true if an index there is out of range.
     """
 
     module: ModuleOp
     constants: tuple[Any, ...]
     conditions: tuple[Expr, ...]
-    pinned: tuple[int, ...]
+    arithmetic: Arithmetic
     written: tuple[int, ...]
     structure: Any
+    checker: ModuleOp | None = None
+    checked: tuple[str, ...] = ()
 
-    def rebuild(self, results: Sequence[Any], arguments: Sequence[Any]) -> Any:
-        """What the function returns, given the program's results and arguments."""
-
-        def fill(leaf: Any) -> Any:
-            if isinstance(leaf, _Slot):
-                return (arguments if leaf.is_argument else results)[leaf.position]
-            return leaf
-
-        return map_leaves(fill, self.structure)
+    def rebuild(
+        self, results: Sequence[Any], arguments: Sequence[Any], numbers: Sequence[Any] = ()
+    ) -> Any:
+        """What the function returns, given the program's results and the returned numbers."""
+        found = {"results": results, "arguments": arguments, "numbers": numbers}
+        return map_leaves(
+            lambda x: found[x.kind][x.position] if isinstance(x, _Slot) else x, self.structure
+        )
 
 
 def trace(
@@ -76,6 +83,7 @@ def trace(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     describe: Describe | None = None,
+    check_indices: bool = False,
 ) -> Traced:
     """Traces `fn(*args, **kwargs)`.
 
@@ -83,18 +91,13 @@ def trace(
     program, an index expression a symbolic integer, and any other leaf stays as it is. `describe`
     gives the type of a closed-over array that is not NumPy's.
     """
-    with Session(describe) as session:
-        inputs: list[Tracer] = []
-        pinned: dict[int, Any] = {}
+    with Session(describe, check_indices) as session:
+        inputs: list[Number | Tracer] = []
 
         def enter(leaf: Any, name: str | None) -> Any:
             if not isinstance(leaf, Spec):
                 return size_of(leaf) if isinstance(leaf, Expr) else leaf
-            argument = session.builder.argument(leaf.array, name)
-            fresh = Tracer(Storage(argument, leaf.array.strides))
-            fresh.is_scalar, fresh.weak = leaf.array.memory == "value", leaf.weak
-            if leaf.number is not None:
-                fresh.pin = functools.partial(pinned.setdefault, len(inputs), leaf.number)
+            fresh = _stand_in(leaf, len(inputs), session.builder.argument(leaf.array, name))
             inputs.append(fresh if leaf.same_as is None else inputs[leaf.same_as])
             return inputs[-1]
 
@@ -112,26 +115,64 @@ def trace(
                 "it, as in `state[key][...] = value`, or return the new values"
             )
 
-        slots = {id(x): _Slot(True, i) for i, x in enumerate(inputs)}
+        slots = {id(x): _Slot("arguments", i) for i, x in enumerate(inputs)}
         results: list[SSAValue] = []
 
         def leave(leaf: Any) -> Any:
-            if isinstance(leaf, Size):
-                return int(leaf)
-            if id(leaf) not in slots and is_array(leaf):
-                slots[id(leaf)] = _Slot(False, len(results))
+            if id(leaf) in slots:
+                return slots[id(leaf)]
+            if isinstance(leaf, Number):
+                if not leaf.is_live:
+                    return leaf.value
+                session.arithmetic.returned.append(leaf.position)
+                return _Slot("numbers", len(session.arithmetic.returned) - 1)
+            if is_array(leaf):
+                slots[id(leaf)] = _Slot("results", len(results))
                 results.append(as_tracer(leaf).value)
             return slots.get(id(leaf), leaf)
 
         with session.operation():
             structure = map_leaves(leave, returned)
-            storages = [x.place.storage for x in inputs]
-            written = tuple(i for i, storage in enumerate(storages) if storage.written)
-            for storage in dict.fromkeys(storages):
+            storages = {i: x.place.storage for i, x in enumerate(inputs) if isinstance(x, Tracer)}
+            written = tuple(i for i, storage in storages.items() if storage.written)
+            for storage in dict.fromkeys(storages.values()):
                 storage.write_back()
-        module = session.builder.finish(getattr(fn, "__name__", "main").strip("<>"), results)
-    facts = tuple(session.conditions), tuple(sorted(pinned))
-    return Traced(module, tuple(session.constants), *facts, written, structure)
+            flags = _any_of_each(session.builder, [outside for outside, _ in session.checks])
+        name = getattr(fn, "__name__", "main").strip("<>")
+        module = session.builder.finish(name, [*results, *flags])
+    checker = _split_off_last_result(module) if flags else None
+    facts = tuple(session.conditions), session.arithmetic
+    lines = tuple(line for _, line in session.checks)
+    return Traced(module, tuple(session.constants), *facts, written, structure, checker, lines)
+
+
+def _stand_in(spec: Spec, position: int, argument: SSAValue) -> Number | Tracer:
+    if spec.weak:
+        return Number(Argument(position), spec.number, argument)
+    tracer = Tracer(Storage(argument, spec.array.strides))
+    tracer.is_scalar = spec.array.memory == "value"
+    if spec.number is not None:
+        tracer.pin = Number(Argument(position), spec.number).pin
+    return tracer
+
+
+def _any_of_each(b: Builder, masks: Sequence[SSAValue]) -> list[SSAValue]:
+    """One vector that says of each mask whether it has a true element; nothing, for no masks."""
+    flat = [b.reshape(mask, [array_of(mask).size]) for mask in masks]
+    flags = [b.reshape(b.reduce("max", mask, [0])[0], [1]) for mask in flat]
+    return [b.concat(flags, 0)] if flags else []
+
+
+def _split_off_last_result(module: ModuleOp) -> ModuleOp:
+    """Takes that result from `module`, and gives a program that computes it and updates nothing."""
+    other = module.clone()
+    for write in walk(other, WriteOp):
+        write.detach()
+        write.erase()
+    for program, kept in ((module, slice(-1)), (other, slice(-1, None))):
+        returned = entry_point(program).terminator
+        returned.operands = returned.values[kept]
+    return other
 
 
 def _parameter_names(fn: Callable[..., Any]) -> dict[int, str]:

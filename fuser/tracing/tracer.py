@@ -11,13 +11,13 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from fuser.dialects.index import product, row_major
+from fuser.tracing.numbers import Size, size_of
 from fuser.tracing.session import refusal, spell
-from fuser.tracing.size import Size, size_of
 from fuser.tracing.stand_in import StandIn, call
 from fuser.tracing.storage import Place, Storage
 
 _FUNCTIONS_AS_METHODS = {
-    "all", "any", "argmax", "argmin", "choose", "clip", "conj", "cumprod", "cumsum", "diagonal",
+    "all", "any", "argmax", "argmin", "choose", "clip", "cumprod", "cumsum", "diagonal",
     "dot", "max", "mean", "min", "nonzero", "prod", "ravel", "repeat", "round", "searchsorted",
     "squeeze", "std", "sum", "swapaxes", "take", "trace", "var",
 }  # fmt: skip
@@ -33,9 +33,7 @@ class Tracer(StandIn):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that `isinstance` takes the branch that it would take under NumPy."""
-        if not self.is_scalar:
-            return np.ndarray
-        return float if self.weak and self.place.dtype.kind == "f" else Tracer
+        return self.dtype.type if self.is_scalar else np.ndarray
 
     @property
     def value(self) -> SSAValue:
@@ -49,6 +47,8 @@ class Tracer(StandIn):
             self.place.storage.written.add(self.place)
 
     def __repr__(self) -> str:
+        if self.pin is not None:
+            return repr(self.pin())
         return f"<traced array of shape {spell(self.place.shape)} and dtype {self.dtype}>"
 
     @property
@@ -89,6 +89,14 @@ class Tracer(StandIn):
 
     def is_row_major(self) -> bool:
         return self.place.is_row_major
+
+    def __hash__(self) -> int:
+        if not self.is_scalar:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        return super().__hash__()
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -137,6 +145,11 @@ class Tracer(StandIn):
     def item(self) -> Any:
         return np.asarray(self.known("item()")).item()
 
+    def conj(self) -> Tracer:
+        return self
+
+    conjugate = conj
+
     def reshape(self, *shape: Any, **options: Any) -> Any:
         return self._method(np.reshape, shape[0] if len(shape) == 1 else shape, **options)
 
@@ -146,6 +159,8 @@ class Tracer(StandIn):
     def __getattr__(self, name: str) -> Any:
         if name in _FUNCTIONS_AS_METHODS:
             return functools.partial(getattr(np, name), self)
+        if not name.startswith("_") and self.pin is not None:
+            return getattr(self.pin(), name)
         if not name.startswith("_") and hasattr(np.ndarray, name):
             raise refusal(f"an array's .{name} cannot be traced; use it outside the function")
         raise AttributeError(f"a traced array acts as NumPy's, which has no attribute '{name}'")

@@ -2,21 +2,37 @@
 
 from __future__ import annotations
 
+import collections
+import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
 
+class _Shape(tuple[Any, ...]):
+    """Stands for a `torch.Size`, which can hold nothing but ints."""
+
+    def numel(self) -> Any:
+        return math.prod(self)
+
+
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
-    """The same nest with each leaf changed, depth first and in order."""
+    """The same nest, of the same classes, with each leaf changed, depth first and in order."""
     if isinstance(tree, dict):
-        return {key: map_leaves(change, value) for key, value in tree.items()}
+        changed = {key: map_leaves(change, value) for key, value in tree.items()}
+        if not isinstance(tree, collections.OrderedDict | collections.defaultdict):
+            return changed
+        (same_kind := copy.copy(tree)).update(changed)
+        return same_kind
     if isinstance(tree, tuple | list):
         items = [map_leaves(change, item) for item in tree]
-        return getattr(tree, "_make", type(tree))(items)
+        is_torch_size = (type(tree).__module__, type(tree).__name__) == ("torch", "Size")
+        return _Shape(items) if is_torch_size else getattr(tree, "_make", type(tree))(items)
     return change(tree)
 
 
 def leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, tree)
-    return found
+    if isinstance(tree, dict | tuple | list):
+        parts = tree.values() if isinstance(tree, dict) else tree
+        return [leaf for part in parts for leaf in leaves(part)]
+    return [tree]

@@ -56,9 +56,10 @@ def _check_kinds(stage: Stage) -> None:
                 f"{stage.schedule.target.arch} has no clusters; bind it to blocks", axis
             )
         needed = loop.extent.lo if kind in BLOCK_KINDS else loop.extent.hi
-        if kind in _LIMITS and needed > _LIMITS[kind]:
+        most = stage.schedule.target.cluster if kind == "cluster" else _LIMITS.get(kind, needed)
+        if needed > most:
             what = "threads" if kind in THREAD_KINDS else "blocks"
-            problem = f"needs up to {needed} {what} on {kind}, which has at most {_LIMITS[kind]}"
+            problem = f"needs up to {needed} {what} on {kind}, which has at most {most}"
             raise stage.error(f"{problem}; split it and bind only one part", axis)
         if kind == "vectorize" and loop in loops:
             if loop != loops[-1]:

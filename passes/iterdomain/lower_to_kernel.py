@@ -32,6 +32,7 @@ from fuser.dialects.reducers import partition
 from fuser.dialects.target import MAX_GRID
 from fuser.passes.iterdomain import guards
 from fuser.passes.iterdomain.analyze_non_divisible_splits import complaint, evenness
+from fuser.passes.iterdomain.assertions import assert_checks
 from fuser.passes.iterdomain.functions import replace_function, schedules, stage_ops
 from fuser.passes.iterdomain.launch import dimensions, launch_of
 from fuser.passes.iterdomain.nesting import Nest, Nesting
@@ -50,6 +51,7 @@ class LowerToKernel(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function, schedule in schedules(op):
             replace_function(function, [_Lowering(function, schedule).kernel])
+        assert_checks(op)
 
 
 class _Lowering:

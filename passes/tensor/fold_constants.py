@@ -24,8 +24,8 @@ from fuser.dialects.tensor.builder import Builder
 from fuser.dialects.tensor.compute import CastOp, IotaOp, MapOp, SizeOp, TensorOp
 from fuser.dialects.tensor.views import ViewOp
 from fuser.dialects.types import dtype_of
-from fuser.passes.tensor.graph import COMMUTATIVE, literal, operands_of
-from fuser.passes.tensor.rewriting import Replacement, rewrite
+from fuser.passes.tensor.graph import COMMUTATIVE, is_empty, literal, operands_of, programs
+from fuser.passes.tensor.rewriting import Replacement, erase_unused, rewrite
 
 _NEUTRAL = {"add": -0.0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "and": -1, "or": 0, "xor": 0}
 """The right operand with which each of these ops gives its left one."""
@@ -37,6 +37,11 @@ class FoldConstants(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         rewrite(op, TensorOp, _fold)
+        for function in programs(op):
+            returned = function.terminator
+            if proved := [x for x in returned.conditions if literal(x) or is_empty(x)]:
+                returned.drop_checks(proved)
+                erase_unused(function)
 
 
 def _fold(b: Builder, op: TensorOp) -> Replacement:

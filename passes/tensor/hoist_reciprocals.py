@@ -42,7 +42,7 @@ class HoistReciprocals(ModulePass):
     name = "hoist-reciprocals"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite(op, MapOp, functools.partial(_hoist, sensitive_values(op)))
+        rewrite(op, MapOp, functools.partial(_hoist, sensitive_values(op, relative=True)))
 
 
 def _hoist(sensitive: set[SSAValue], b: Builder, op: MapOp) -> Replacement:

@@ -97,11 +97,11 @@ def _outline_kernels(module: ModuleOp, plan: Plan, main: list[Group]) -> list[Ca
 
 def _rewrite_host(plan: Plan, calls: list[CallOp]) -> None:
     """Allocates each buffer before its first use and, unless it is returned, frees it after."""
-    body, layouts = plan.function.body, plan.function.terminator.layouts
+    body, last = plan.function.body, plan.function.terminator
     for old in reversed(ops_in(body)):
         erase(old)
     last_use: dict[SSAValue, Op] = {buffer: call for call in calls for buffer in call.args}
-    returned = ReturnOp(plan.results, layouts)
+    returned = ReturnOp(plan.results, last.layouts, last.checks)
     last_use.update(dict.fromkeys(plan.results, returned))
     for op in (*calls, returned):
         fresh = [b.owner for b in op.operands if isinstance(b.owner, EmptyOp)]

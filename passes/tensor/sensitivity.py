@@ -6,29 +6,55 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from fuser.dialects.op import Op, ops_in
-from fuser.dialects.tensor.compute import CastOp, MapOp, MatmulOp
+from fuser.dialects.tensor.compute import CastOp, MapOp, MatmulOp, ReduceOp, TagOp
+from fuser.dialects.tensor.views import ViewOp
 from fuser.passes.tensor.graph import literal, programs
 
 _STEPS = frozenset((
     "floor", "ceil", "trunc", "rint", "floordiv", "truncdiv", "mod", "fmod", "sign", "eq", "ne",
 ))  # fmt: skip
 _ORDERS = frozenset(("lt", "le", "gt", "ge"))
+_PROPORTIONAL = frozenset(("mul", "div", "neg", "abs", "sqrt", "rsqrt", "reciprocal", "max", "min"))
+"""A small relative error in an operand of these stays one, and so cannot change a sign."""
 
 
-def sensitive_values(module: ModuleOp) -> set[SSAValue]:
-    """Those that reach a step function, other than through a matmul, whose bits are its own."""
+def sensitive_values(module: ModuleOp, relative: bool = False) -> set[SSAValue]:
+    """Those that reach a step function, other than through a matmul, whose bits are its own.
+
+    An error that is `relative` to the value cannot change its sign. For such an error, a value is
+    left out if only its sign is tested. A sum or a difference on the way could magnify it.
+    """
     found: set[SSAValue] = set()
+    signed: set[SSAValue] = set()
     for function in programs(module):
         for op in reversed(ops_in(function.body)):
-            if _is_step(op) or not (isinstance(op, MatmulOp) or found.isdisjoint(op.results)):
+            if isinstance(op, MatmulOp):
+                continue
+            gives_sign = not signed.isdisjoint(op.results)
+            if not found.isdisjoint(op.results) or (gives_sign and not _is_proportional(op)):
                 found.update(op.operands)
-    return found
+            elif _tests_sign(op) or gives_sign:
+                signed.update(op.operands)
+            elif _is_step(op):
+                found.update(op.operands)
+    return found if relative else found | signed
+
+
+def _tests_sign(op: Op) -> bool:
+    if not isinstance(op, MapOp):
+        return False
+    return op.op == "signbit" or (op.op in _ORDERS and 0 in map(literal, op.args))
+
+
+def _is_proportional(op: Op) -> bool:
+    if isinstance(op, CastOp):
+        return op.dtype.kind == "f"
+    return op.op in _PROPORTIONAL if isinstance(op, MapOp) else isinstance(op, ViewOp | TagOp)
 
 
 def _is_step(op: Op) -> bool:
-    """A test of the sign is none: no relative error changes it."""
     if isinstance(op, CastOp):
         return op.dtype.kind != "f"
-    if isinstance(op, MapOp) and op.op in _ORDERS:
-        return 0 not in map(literal, op.args)
-    return isinstance(op, MapOp) and op.op in _STEPS
+    if isinstance(op, ReduceOp):
+        return op.reducer in ("argmax", "argmin")
+    return isinstance(op, MapOp) and (op.op in _STEPS or op.op in _ORDERS)

@@ -234,7 +234,7 @@ def _frozen():
         ({1, 2}, "a set cannot be an argument"),
         (_frozen(), "`x` is updated in place, but it is immutable"),
         (np.lib.stride_tricks.as_strided(np.ones(3), (3,), (0,)), "its elements overlap"),
-        (np.frombuffer(bytearray(13), np.float32, offset=1), "not aligned"),
+        (np.zeros(3, "f4, u1")["f0"], "not aligned"),
     ],
 )
 def test_a_bad_argument_is_refused_at_the_callers_line(device, argument, message):
@@ -262,7 +262,7 @@ def test_without_a_gpu_the_simulator_runs_and_says_so_once(caplog):
     assert caplog.text.count("simulator") == 1
     wants_gpu = fuser.jit(np.negative, device="cuda")
     assert "__global__" in wants_gpu.lower(randn(3)).cuda
-    with pytest.raises(fuser.ArgumentError, match="no CUDA driver or GPU"):
+    with pytest.raises(fuser.ArgumentError, match=r'no CUDA driver was found.*device="sim"'):
         wants_gpu(randn(3))
 
 

@@ -39,11 +39,18 @@ class Interpreted:
 
     def fits(self, *args):
         """Whether the facts that the trace relied on hold for these arguments."""
-        return all(evaluate(fact, self._symbols(args)) for fact in self.traced.conditions)
+        arguments, symbols = (
+            [x for x in args if isinstance(x, float | np.ndarray)],
+            self._symbols(args),
+        )
+        holds = all(evaluate(fact, symbols) for fact in self.traced.conditions)
+        return holds and self.traced.arithmetic.holds(arguments, symbols)
 
     def __call__(self, *args):
         assert self.fits(*args)
         arguments = [arg for arg in args if isinstance(arg, float | np.ndarray)]
-        arrays = [*arguments, *self.traced.constants]
-        results = interpret(self.traced.module, arrays, self._symbols(args))
-        return self.traced.rebuild(results, arguments)
+        arithmetic, symbols = self.traced.arithmetic, self._symbols(args)
+        numbers, passed = arithmetic.evaluation(symbols)(arguments), len(arithmetic.passed)
+        arrays = [*arguments, *self.traced.constants, *numbers[:passed]]
+        results = interpret(self.traced.module, arrays, symbols)
+        return self.traced.rebuild(results, arguments, numbers[passed:])

@@ -170,15 +170,15 @@ def test_what_is_asked_about_a_size_becomes_a_fact(fn, fitting):
 @pytest.mark.parametrize(
     ("fn", "pinned"),
     [
-        (lambda x, f: np.clip(x, -f, f) / (1 - f**2) * np.sqrt(f), ()),
-        (lambda x, f: x * f if f > 0 else x, (1,)),
-        (lambda x, f: x * math.sqrt(2 * f) + np.float32(f), (1,)),
-        (lambda x, f: x + np.linspace(0, f, 3) + np.full(3, f, np.float32), (1,)),
+        (lambda x, f: np.clip(x, -f, f) / (1 - f**2) * np.sqrt(f), False),
+        (lambda x, f: x * f if f > 0 else x, False),
+        (lambda x, f: x * math.sqrt(2 * f) + np.float32(f), True),
+        (lambda x, f: x + np.linspace(0, f, 3) + np.full(3, f, np.float32), True),
     ],
 )
 def test_a_float_is_a_run_time_value_unless_python_needs_it(fn, pinned):
     interpreted = Interpreted(fn, randn(3), 0.5)
-    assert interpreted.traced.pinned == pinned
+    assert interpreted.fits(randn(3), 0.25) != pinned
     assert_close(interpreted(randn(3), 0.5), fn(randn(3), 0.5), through=np.float32)
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cuda.bindings import driver as cuda
 from numpy.typing import NDArray
 
 from fuser.backend_cuda import driver
+from fuser.backend_cuda.bindings import cuda
 from fuser.backend_cuda.driver import Device
 from fuser.dialects.dtypes import BY_NUMPY, U8, DType
 from fuser.dialects.errors import ArgumentError
@@ -53,6 +53,10 @@ class Library:
         copy = view.allocate()
         copy[...] = view.numpy(array)
         return copy
+
+    def is_differentiated(self, array: Any) -> bool:
+        """Whether the library expects derivatives to follow what is computed from this array."""
+        return False
 
     def mark_written(self, array: Any) -> None:
         """Tells the library that an array of its own was updated in place."""
@@ -99,6 +103,6 @@ def strided_view(array: Any, address: int, device: int | None, writable: bool = 
     view = View(
         dtype, array.shape, tuple(s // dtype.size for s in strides), address, device, writable
     )
-    if view.align < dtype.size or any(strides[axis] % dtype.size for axis in view.moving_axes):
+    if any(strides[axis] % dtype.size for axis in view.moving_axes):
         raise ArgumentError(f"the elements of an array of {array.dtype} are not aligned; copy it")
     return view

@@ -8,6 +8,7 @@ from typing import Any
 
 import cupy
 
+from fuser.backend_cuda import capture
 from fuser.backend_cuda.driver import Device
 from fuser.runtime.libraries.base import Library, Run, strided_view
 from fuser.runtime.view import View
@@ -25,11 +26,22 @@ class CuPy(Library):
         return strided_view(array, array.data.ptr, array.data.device_id)
 
     def allocator(self, layout: View, device: Device) -> Callable[[], Any]:
+        """CuPy's pool knows nothing of graphs, so a graph holds what was allocated for it."""
         shape, dtype, size = layout.shape, layout.dtype.numpy, layout.span[1]
-        if layout.strides == layout.dense_strides or layout.is_empty:
-            return lambda: cupy.ndarray(shape, dtype)
+        is_dense = layout.strides == layout.dense_strides or layout.is_empty
         strides = tuple(step * layout.dtype.size for step in layout.strides)
-        return lambda: cupy.ndarray(shape, dtype, cupy.cuda.alloc(size), strides)
+        current_stream = cupy.cuda.get_current_stream
+
+        def empty() -> Any:
+            if is_dense:
+                array = cupy.ndarray(shape, dtype)
+            else:
+                array = cupy.ndarray(shape, dtype, cupy.cuda.alloc(size), strides)
+            if (stream := current_stream().ptr) and capture.is_capturing(stream):
+                capture.keep(stream, array.data.mem)
+            return array
+
+        return empty
 
     def stream(self, device: Device) -> Callable[[], int]:
         return lambda: cupy.cuda.get_current_stream().ptr

@@ -1,13 +1,15 @@
 """JAX arrays. JAX shows no stream, so kernels run on one of fuser's, ordered through DLPack.
 
 Exporting an array makes that stream wait for it. A result is allocated by JAX, written, and then
-imported again, which makes JAX wait for the kernels. The exports keep all memory alive until a
-helper thread has seen the kernels finish.
+imported again, which makes JAX wait for the kernels. JAX cannot donate an array while it is
+exported, so the arguments are let go at once, and a computation that does nothing holds them until
+the kernels have finished. The other exports keep their memory until a helper thread has seen that.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +18,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from cuda.bindings import driver as cuda
 from numpy.typing import NDArray
 
+from fuser.backend_cuda.bindings import cuda
 from fuser.backend_cuda.driver import Device, call
 from fuser.dialects.errors import ArgumentError
 from fuser.runtime.libraries.base import Library, Run, element_type
@@ -39,6 +41,23 @@ def _release(device: Device, done: Any, exports: list[Any]) -> None:
         cuda.cuEventSynchronize(done)
         cuda.cuEventDestroy(done)
     exports.clear()
+
+
+@functools.partial(jax.jit, keep_unused=True)
+def _hold(*arrays: Any) -> bool:
+    """JAX starts this when all `arrays` are ready, and until then neither frees nor reuses any."""
+    return True
+
+
+def _strides(array: Any) -> tuple[int, ...]:
+    layout = array.format.layout
+    if layout is not None and layout.tiling:
+        raise ArgumentError("a JAX array with a tiled layout is not supported")
+    order = range(array.ndim) if layout is None else layout.major_to_minor
+    steps = {
+        axis: math.prod(array.shape[a] for a in order[i + 1 :]) for i, axis in enumerate(order)
+    }
+    return tuple(steps[axis] for axis in range(array.ndim))
 
 
 @dataclass(frozen=True)
@@ -65,7 +84,7 @@ class Jax(Library):
 
     def key(self, array: Any) -> object:
         view = self.view(array)
-        return "jax", view.dtype, view.shape, view.align, view.device
+        return "jax", view.dtype, view.shape, view.strides, view.align, view.device
 
     def view(self, array: Any) -> View:
         if isinstance(array, jax.core.Tracer):
@@ -74,7 +93,7 @@ class Jax(Library):
         if others or place.platform not in ("cpu", "gpu"):
             raise ArgumentError("a JAX array must lie whole on one GPU, or on the CPU")
         dtype, shape = element_type(array.dtype), tuple(array.shape)
-        strides = View(dtype, shape, ()).dense_strides
+        strides = _strides(array)
         address = array.unsafe_buffer_pointer() if array.size else 0
         if place.platform == "gpu":
             return View(dtype, shape, strides, address, place.local_hardware_id, False)
@@ -82,7 +101,8 @@ class Jax(Library):
         return View(dtype, shape, strides, address, None, False)
 
     def adopt(self, array: NDArray[Any]) -> Any:
-        return jax.device_put(array, jax.devices("cpu")[0])
+        with jax.enable_x64(True):  # Or JAX would cut a 64-bit result down to 32 bits.
+            return jax.device_put(array, jax.devices("cpu")[0])
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         return super().to_numpy(array.block_until_ready())
@@ -90,7 +110,7 @@ class Jax(Library):
     def address(self, array: Any) -> int:
         if not array.size:
             return 0
-        _call.exports.append(array.__dlpack__(stream=_call.stream))
+        _call.exports.append((array, array.__dlpack__(stream=_call.stream)))
         return int(array.unsafe_buffer_pointer())
 
     def allocator(self, layout: View, device: Device) -> Callable[[], Any]:
@@ -124,10 +144,16 @@ class Jax(Library):
                         results = run(*arrays)
                     finally:
                         call(cuda.cuEventRecord, done, _stream(device))
-                    return [
-                        x if id(x) in given or not x.size else jnp.from_dlpack(_Written(x, done))
-                        for x in results
-                    ]
+                    with jax.enable_x64(True):  # Or a 64-bit result would be cut down to 32 bits.
+                        made = {
+                            id(x): jnp.from_dlpack(_Written(x, done))
+                            for x in results
+                            if id(x) not in given and x.size
+                        }
+                        if made and (read := [x for x, _ in exports if id(x) in given]):
+                            _hold(next(iter(made.values())), *read)
+                    exports[:] = [export for export in exports if id(export[0]) not in given]
+                    return [made.get(id(x), x) for x in results]
                 finally:
                     _releases.submit(_release, device, done, exports)
 

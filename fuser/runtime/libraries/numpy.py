@@ -7,8 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from cuda.bindings import driver as cuda
-
+from fuser.backend_cuda.bindings import cuda
 from fuser.backend_cuda.driver import LEGACY_STREAM, Allocation, Device, call
 from fuser.dialects.errors import ArgumentError
 from fuser.runtime.libraries.base import Library, Run, strided_view

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from cuda.bindings import driver as cuda
 from numpy.typing import NDArray
+from torch.autograd import forward_ad
 
+from fuser.backend_cuda.bindings import cuda
 from fuser.backend_cuda.driver import Device, call
 from fuser.dialects.dtypes import DTYPES
 from fuser.dialects.errors import ArgumentError
@@ -23,33 +23,62 @@ FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
 _C: Any = torch._C
 
 
+def unusual_kind(x: torch.Tensor) -> str:
+    """What `x` is, in words, if its elements are not simply what lies in its memory; else ""."""
+    if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"a {type(x).__name__}"
+    if x.is_nested or x.layout is not torch.strided:
+        return "a nested tensor" if x.is_nested else f"a tensor of layout {x.layout}"
+    if _C._functorch.is_functorch_wrapped_tensor(x):
+        return "a tensor inside a torch.func transform"
+    if x._is_zerotensor():
+        return "a ZeroTensor, which has no memory,"
+    return "a lazily negated or conjugated tensor" if x.is_neg() or x.is_conj() else ""
+
+
 class Torch(Library):
     name = "torch"
     address = staticmethod(torch.Tensor.data_ptr)
 
     def key(self, array: Any) -> object:
+        """A tensor whose memory is not its value has no address, or is negated, or raises."""
+        address = array.data_ptr()
         return (
-            type(array), array.dtype, array.shape, array.stride(), array.data_ptr() & 15,
-            array.device, array.is_neg(),
+            type(array), array.dtype, array.shape, array.stride(), address & 15, not address,
+            array.device, array.is_neg(), self.is_differentiated(array),
         )  # fmt: skip
 
     def recognizer(self, arrays: Sequence[Any]) -> Recognizer | None:
-        """Dynamo's guard compares all that the key holds but the alignment."""
-        address, either, reduce, count = self.address, operator.or_, functools.reduce, len(arrays)
-        if not all(isinstance(x, torch.Tensor) and not address(x) & 15 for x in arrays):
+        """Dynamo's guard compares all that the key holds but the address and autograd's mode."""
+        address, count, has_grad_mode = self.address, len(arrays), torch.is_grad_enabled
+        if not all(isinstance(x, torch.Tensor) and address(x) for x in arrays):
+            return None
+        if any(address(x) & 15 for x in arrays) or forward_ad._current_level >= 0:
             return None
         guards = _C._dynamo.guards.TensorGuards
         check = guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        return lambda given: (
-            len(given) == count and check(*given) and not reduce(either, map(address, given)) & 15
-        )
+        is_quiet = any(x.requires_grad for x in arrays) and not has_grad_mode()
+
+        def recognizes(given: Sequence[Any]) -> bool:
+            if len(given) != count or not check(*given):
+                return False
+            for start in map(address, given):
+                if start & 15 or not start:
+                    return False
+            return forward_ad._current_level < 0 and not (is_quiet and has_grad_mode())
+
+        return recognizes
+
+    def is_differentiated(self, array: Any) -> bool:
+        if array.requires_grad and torch.is_grad_enabled():
+            return True
+        return forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
 
     def view(self, array: Any) -> View:
         if array.dtype not in FROM_TORCH:
             raise ArgumentError(f"tensors of {array.dtype} are not supported")
-        wraps = type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        if wraps or array.layout is not torch.strided or array.is_nested or array.is_neg():
-            raise ArgumentError(f"this {type(array).__name__} is not a plain strided tensor")
+        if kind := unusual_kind(array):
+            raise ArgumentError(f"{kind} is not a plain strided tensor; pass a dense copy of it")
         if array.device.type not in ("cuda", "cpu", "meta"):
             raise ArgumentError(f"tensors on {array.device} are not supported")
         device = array.get_device() if array.is_cuda else None

@@ -1,4 +1,7 @@
-"""Rules for ops whose indices are data. An index out of range reads 0 and writes nothing."""
+"""Rules for ops whose indices are data. An index out of range fails an assertion.
+
+Until the device has seen that, it reads 0 and writes nothing.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +12,11 @@ from typing import Any
 from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import BOOL, I32, I64, U8
-from fuser.dialects.index import Expr
+from fuser.dialects.index import FALSE, Expr, less
 from fuser.dialects.tensor.builder import broadcast_shapes, shape_of
-from fuser.dialects.tensor.composite import wrap_index
+from fuser.dialects.tensor.composite import in_range, wrap_index
+from fuser.dialects.tensor.compute import IotaOp
+from fuser.dialects.tensor.views import BroadcastOp, PermuteOp, ReshapeOp
 from fuser.dialects.types import array_of
 from fuser.torch_backend.nodes import aten, slice_scatter_
 from fuser.torch_backend.rules.site import Kind, Operand, Site, Unsupported, axis_of, rule
@@ -20,6 +25,14 @@ from fuser.torch_backend.rules.views import scatter_slice
 Indices = Sequence[SSAValue | None]
 
 indexing = functools.partial(rule, Kind.OTHER)
+
+
+def _check(at: Site, index: SSAValue, extent: Expr, wraps: bool = False) -> None:
+    """Requires all of `index` to lie on an axis, also those whose elements nothing uses."""
+    while isinstance(op := index.owner, BroadcastOp | ReshapeOp | PermuteOp):
+        index = op.source
+    if not (isinstance(op, IotaOp) and less(extent, op.extent) is FALSE):
+        at.b.require(in_range(at.b, index, extent, wraps), "index out of range")
 
 
 def _coordinates(at: Site, x: SSAValue, given: dict[int, SSAValue]) -> list[SSAValue]:
@@ -43,6 +56,8 @@ def _advanced(at: Site, x: SSAValue, indices: Indices) -> list[SSAValue]:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(array_of(index).dtype in (BOOL, U8) for index in given.values()):
         raise Unsupported("indexing by a mask")
+    for axis, index in given.items():
+        _check(at, index, shape_of(x)[axis], wraps=True)
     wrapped = {axis: wrap_index(at.b, index, shape_of(x)[axis]) for axis, index in given.items()}
     return _coordinates(at, x, wrapped)
 
@@ -51,6 +66,7 @@ def _along(at: Site, x: SSAValue, dim: int, index: SSAValue) -> list[SSAValue]:
     """`index` for one axis of `x`, and each element's own position for the others."""
     if not 0 < array_of(x).rank == array_of(index).rank:
         raise Unsupported("an index of another rank")
+    _check(at, index, shape_of(x)[axis_of(x, dim)])
     indices = [at.b.iota(shape_of(index), axis) for axis in range(array_of(x).rank)]
     indices[axis_of(x, dim)] = at.b.cast(index, I64)
     return indices
@@ -69,6 +85,7 @@ def _embedding(at: Site, table: SSAValue, index: SSAValue, *_: Any) -> SSAValue:
 @indexing(aten.index_select.default)
 def _index_select(at: Site, x: SSAValue, dim: int, index: SSAValue) -> SSAValue:
     x = at.b.reshape(x, shape_of(x) or [1])
+    _check(at, index, shape_of(x)[axis_of(x, dim)])
     return at.b.reshape(at.b.gather(x, _coordinates(at, x, {axis_of(x, dim): index})), at.out.shape)
 
 

@@ -13,7 +13,7 @@ from fuser.dialects.index import Expr
 from fuser.dialects.types import array_of
 from fuser.runtime.libraries.torch import FROM_TORCH, TO_TORCH
 from fuser.torch_backend.nodes import aten, prims
-from fuser.torch_backend.rules.site import Kind, Operand, Site, rule, widened
+from fuser.torch_backend.rules.site import Kind, Operand, Site, Unsupported, holds, rule, widened
 
 _SAME_NAME = """
     abs acos acosh asin asinh atan atan2 atanh copysign cos cosh erf erfc erfinv exp exp2 expm1 fmod
@@ -28,8 +28,6 @@ _ARITHMETIC = {getattr(aten, name): name for name in _SAME_NAME.split()} | {
     aten.bitwise_or: "or",
     aten.bitwise_right_shift: "shr",
     aten.bitwise_xor: "xor",
-    aten.clamp_max: "min",
-    aten.clamp_min: "max",
     aten.floor_divide: "floordiv",
     aten.fmax: "fmax",
     aten.fmin: "fmin",
@@ -156,8 +154,14 @@ def _clamp(
     x = at.wide(x)
     for op, limit in (("max", min), ("min", max)):
         if limit is not None:
+            if at.out.dtype.kind in "iu" and not holds(at.out.dtype, limit):
+                raise Unsupported(f"a limit may not fit {at.out.dtype.numpy}")
             x = at.b.map(op, x, at.wide(limit))
     return x
+
+
+pointwise(aten.clamp_min)(_clamp)
+pointwise(aten.clamp_max)(lambda at, x, limit: _clamp(at, x, None, limit))
 
 
 @pointwise(aten.where.self)

@@ -107,5 +107,9 @@ def _addmm(
     def scaled(term: SSAValue, factor: Operand) -> SSAValue:
         return term if factor == 1 else at.b.map("mul", term, at.wide(factor))
 
+    if not all(isinstance(factor, int | float) for factor in (alpha, beta)):
+        raise Unsupported("a factor that may be 0 in some calls, which would hide NaNs")
+    if alpha == 0:
+        return at.wide(0) if beta == 0 else scaled(at.wide(bias), beta)
     result = scaled(at.b.matmul(x, y), alpha)
     return result if beta == 0 else at.b.map("add", result, scaled(at.wide(bias), beta))

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from xdsl.ir import SSAValue
 
-from fuser.dialects.dtypes import F32, DType, Number
+from fuser.dialects.dtypes import F32, I64, DType, Number
 from fuser.dialects.index import Expr, expr
 from fuser.dialects.tensor.builder import Builder
 from fuser.dialects.types import Array, array_of
@@ -67,6 +67,14 @@ def widened(dtype: DType) -> DType:
     return F32 if dtype.is_narrow_float else dtype
 
 
+def holds(dtype: DType, x: Operand) -> bool:
+    """Whether an integer type surely holds a number. Each op treats one beyond it its own way."""
+    low, high = dtype.limits
+    if isinstance(x, SSAValue):
+        return array_of(x).dtype.limits[0] >= low and array_of(x).dtype.limits[1] <= high
+    return dtype is I64 or low <= x.lo <= x.hi <= high if isinstance(x, Expr) else low <= x <= high
+
+
 def axis_of(x: SSAValue, dim: int) -> int:
     return dim % max(array_of(x).rank, 1)
 
@@ -90,6 +98,8 @@ class Site:
     def convert(self, x: Operand, dtype: DType) -> SSAValue:
         if isinstance(x, complex):
             raise Unsupported("a complex number")
+        if dtype.kind in "iu" and not isinstance(x, SSAValue | Expr) and not holds(dtype, x):
+            raise Unsupported(f"the number {x} does not fit {dtype.numpy}")
         if isinstance(x, Expr):
             x = self.b.size(x)
         return self.b.cast(x, dtype) if isinstance(x, SSAValue) else self.b.constant(x, dtype)

@@ -32,6 +32,11 @@ def _full(at: Site, like: None, fill: Operand, *_: Any, **__: Any) -> SSAValue:
     return at.convert(fill, at.out.dtype)
 
 
+@source(aten._efficientzerotensor.default)
+def _zeros(at: Site, *_: Any, **__: Any) -> SSAValue:
+    return at.convert(0, at.out.dtype)
+
+
 @rule(Kind.OTHER, aten.scalar_tensor.default)
 def _scalar(at: Site, number: Operand, **_: Any) -> SSAValue:
     return at.convert(number, at.out.dtype)
@@ -41,6 +46,8 @@ def _scalar(at: Site, number: Operand, **_: Any) -> SSAValue:
 def _arange(at: Site, start: Operand, end: Operand, step: Operand = 1, **_: Any) -> SSAValue:
     whole = all(isinstance(x, int) for x in (start, step)) or at.out.dtype.kind != "f"
     dtype = I64 if whole else F64
+    if whole and type(start) is type(step) is int and (start, step) == (0, 1):
+        return at.b.iota(at.out.shape)
     steps = at.b.map("mul", at.b.cast(at.b.iota(at.out.shape), dtype), at.convert(step, dtype))
     return at.b.map("add", steps, at.convert(start, dtype))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fuser.dialects.index import ZERO, Const, Expr, estimate, substitute
 from fuser.dialects.kernel.control import size_of
-from fuser.dialects.target import MAX_CLUSTER, MAX_GRID, REGISTERS, WARP, Target
+from fuser.dialects.target import MAX_GRID, REGISTERS, WARP, Target
 from fuser.dialects.types import FULL_ALIGNMENT
 from fuser.passes.iterdomain.schedulers.accesses import (
     ceil_div,
@@ -130,7 +130,7 @@ class _Chooser:
             read.axes == set(rows.reduced) for read in reads_of(rows.wide)
         )
         """Whether each step also waits for an operand that all rows share, which comes from L2."""
-        self.most_cluster = MAX_CLUSTER if target.has_clusters else 1
+        self.most_cluster = target.largest_cluster
         self.enough = target.multiprocessors * knobs.occupancy
         self.unroll = min(max(knobs.in_flight // self.loaded, 1), 16)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fuser.dialects.errors import ScheduleError
+from fuser.dialects.errors import ScheduleError, warn
 from fuser.dialects.kernel.control import size_of
 from fuser.passes.iterdomain.schedule import Schedule
 from fuser.passes.iterdomain.schedulers.matmul import hopper, tiled
@@ -11,6 +11,8 @@ from fuser.passes.iterdomain.schedulers.matmul.options import MatmulSchedule
 from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, accepts, depth
 
 __all__ = ["MatmulSchedule", "accepts", "schedule_matmul"]
+
+_FOR_TENSOR_CORES = ("tile", "stages", "cluster", "store")
 
 
 def schedule_matmul(schedule: Schedule, options: MatmulSchedule | None = None) -> None:
@@ -23,4 +25,11 @@ def schedule_matmul(schedule: Schedule, options: MatmulSchedule | None = None) -
     if problem.suits_wgmma:
         hopper.apply(problem, choose(problem, options))
     else:
+        if ignored := [name for name in _FOR_TENSOR_CORES if getattr(options, name) is not None]:
+            warn(
+                f"MatmulSchedule: {', '.join(ignored)} had no effect, since this matmul does not "
+                "run on tensor cores. Those need sm_90, and operands that are float16 or bfloat16 "
+                "arguments; compute an operand in a call of its own, or leave out the schedule",
+                problem.products[0].where,
+            )
         tiled.apply(problem, options)

@@ -94,6 +94,7 @@ class _Model:
     def __init__(self, problem: Problem, options: MatmulSchedule) -> None:
         self.options, self.footprint = options, Footprint(problem)
         self.multiprocessors = problem.schedule.target.multiprocessors
+        self.has_pairs = problem.schedule.target.largest_cluster > 1
         self.batch, self.sides = size(problem.batch), (size(problem.rows), size(problem.columns))
         self.depths = [size(depth(stage)) for stage in problem.products]
         self.depth = sum(self.depths) // len(self.depths)
@@ -139,7 +140,7 @@ class _Model:
         if self.options.cluster:
             return [self.options.cluster]
         boxed = all(operand.boxed for operand in self.footprint.operands)
-        return [(1, 1), (2, 1), (1, 2)] if boxed and self.multiprocessors > 1 else [(1, 1)]
+        return [(1, 1), (2, 1), (1, 2)] if boxed and self.has_pairs else [(1, 1)]
 
     def moves(self, choice: Choice) -> Moves:
         """What TMA is to do for the epilogue. Which block ends a split tile is known too late."""
