@@ -88,10 +88,7 @@ def _fence(out: Writer, op: hopper.FenceOp) -> None:
     """A proxy fence covers global memory too if TMA and threads both use one array."""
     if op.kind != "proxy":
         return out.asm(_FENCES[op.kind])
-    func = op.parent_op()
-    while not isinstance(func, FuncOp):
-        assert func is not None
-        func = func.parent_op()
+    func = FuncOp.around(op)
     mapped = {described.array for described in walk(func, hopper.TensorMapOp)}
     mixed = any(
         not isinstance(use.operation, hopper.TensorMapOp)
@@ -113,8 +110,7 @@ def _tma_load(out: Writer, op: hopper.TmaLoadOp) -> None:
     operands = f"[%0], [%1, {_slots(2, rank)}], [%{rank + 2}]"
     inputs = [*_box(out, op), _address(out, op.barriers, op.slot)]
     if op.multicast:
-        func = op.tensor_map.parent_op()
-        assert isinstance(func, FuncOp)
+        func = FuncOp.around(op)
         name, operands = f"{name}.multicast::cluster", f"{operands}, %{rank + 3}"
         inputs.append(f'"h"((unsigned short){(1 << func.launch.cluster) - 1})')
     out.asm(f"{name} {operands}", *inputs)

@@ -82,7 +82,7 @@ def judge(op, sample, backward: bool, device: str, transposed: bool = False) -> 
         inputs = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
         losses = [x for x in results if getattr(x, "requires_grad", False)]
         if backward and losses:
-            ramps = [torch.arange(x.numel(), device=x.device) % 5 / 2 - 0.75 for x in losses]
+            ramps = [torch.arange(x.numel(), device=x.device) % 11 / 4 - 1.125 for x in losses]
             torch.autograd.backward(
                 losses, [r.view(x.shape).to(x.dtype) for r, x in zip(ramps, losses, strict=True)]
             )

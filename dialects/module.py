@@ -64,6 +64,8 @@ def to_text(module: ModuleOp) -> str:
 
 def verify(module: ModuleOp) -> None:
     """Checks each op, its level and its scope, that calls fit, and that collectives are uniform."""
+    for op in walk(module, Op):
+        op.verify_fields()
     _verify_block(module.body.block, set(), ChainMap(), None)
     callees = functions(module)
     for function in ops_in(module.body.block):
@@ -116,7 +118,6 @@ def _verify_op(op: Op, function: Function | None) -> None:
         allowed = op.dialect_name() in _DIALECTS_IN[function.dialect_name()]
         op.check(allowed and not isinstance(op, SymbolOp), f"cannot be in {function.name}")
     try:
-        op.verify_fields()
         inferred = tuple(op.infer())
         op.check(
             inferred in ((), tuple(op.result_types)), "its type does not follow from its operands"

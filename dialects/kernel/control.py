@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from xdsl.ir import Operation
 from xdsl.parser import Parser
 
 from fuser.dialects.dtypes import BOOL
+from fuser.dialects.errors import IRError
 from fuser.dialects.fields import (
     CONDITION,
     COUNT,
@@ -23,7 +25,7 @@ from fuser.dialects.fields import (
 )
 from fuser.dialects.index import Expr, Var, flatten, loop_var, product
 from fuser.dialects.index.parse import declare
-from fuser.dialects.op import Body, Op, Operand, Prop
+from fuser.dialects.op import Body, Op, Operand, Prop, where_of
 from fuser.dialects.target import MAX_BLOCK, MAX_CLUSTER, MAX_THREADS
 from fuser.dialects.tensor.host import Function
 
@@ -120,6 +122,16 @@ class FuncOp(Function):
     launch = Prop(Kind(_parse_launch).limited(_is_launch, "a Launch with positive sizes"))
     cooperative = Prop(FLAG, False)
     resident = Prop(COUNT, 0)
+
+    @staticmethod
+    def around(op: Operation) -> FuncOp:
+        """The kernel that holds `op`."""
+        outer = op.parent_op()
+        while outer is not None and not isinstance(outer, FuncOp):
+            outer = outer.parent_op()
+        if outer is None:
+            raise IRError(f"{op.name} belongs in kernel.func", where_of(op))
+        return outer
 
     def declares(self) -> Iterator[Var]:
         return iter(self.launch.vars)

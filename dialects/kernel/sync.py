@@ -9,10 +9,11 @@ from xdsl.ir import Attribute, SSAValue
 from fuser.dialects.dtypes import I32
 from fuser.dialects.fields import COUNT, DECLARATION, EXPR, FLAG, INT, VARS, many, one_of
 from fuser.dialects.index import ZERO, Expr, Var
+from fuser.dialects.kernel.control import FuncOp
 from fuser.dialects.kernel.memory import MemoryOp
 from fuser.dialects.op import Op, Operand, Operands, Prop
 from fuser.dialects.reducers import REDUCERS
-from fuser.dialects.target import MAX_THREADS, WARP
+from fuser.dialects.target import WARP
 from fuser.dialects.types import array_of, dtype_of
 
 QUEUES = ("copy", "bulk", "mma")
@@ -52,7 +53,8 @@ class BarrierOp(Collective):
         self.check(not self.half or self.scope == "cluster", "only a cluster barrier has halves")
         self.check(not self.relaxed or self.scope == "cluster", "only a cluster barrier is relaxed")
         self.check(self.threads % WARP == 0, "joins whole warps")
-        self.check(self.threads <= MAX_THREADS, f"a block has at most {MAX_THREADS} threads")
+        most = FuncOp.around(self).launch.threads
+        self.check(self.threads <= most, f"joins {self.threads} threads, and the block has {most}")
         named = self.threads or self.id is not ZERO
         self.check(self.scope == "block" or not named, "a cluster barrier has no id or threads")
         self.check(self.id.lo >= 0 and self.id.hi < 16, "a block has barriers 0 to 15")

@@ -141,7 +141,7 @@ class ReturnOp(Op):
         """Removes the checks of these conditions."""
         first = len(self.values) - len(self.checks)
         kept = [i for i, value in enumerate(self.values) if i < first or value not in dropped]
-        self.checks = [self.checks[i - first] for i in kept[first:]] or ()
+        self.checks = tuple(self.checks[i - first] for i in kept[first:])
         self.layouts = self.layouts and tuple(self.layouts[i] for i in kept)
         self.operands = [self.values[i] for i in kept]
 

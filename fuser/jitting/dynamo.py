@@ -136,7 +136,8 @@ def _trace(jitted: Any, template: Any) -> tuple[Traced, list[int]]:
         return Spec(x.array, same_as=first if first < next(order) else None)
 
     with torch.utils._python_dispatch._disable_current_modes():
-        return trace(jitted._fn, *map_leaves(plain, template), facts_of), operands
+        args, kwargs = map_leaves(plain, template)
+        return trace(jitted._fn, args, kwargs, facts_of), operands
 
 
 def _register(jitted: Any, template: Any, traced: Traced, written: Sequence[int]) -> str:

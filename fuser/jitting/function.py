@@ -203,7 +203,8 @@ class Jitted:
             )
         module = variant.traced.module
         program = compile_module(module, device, self._pipeline, autotune=self._autotune)
-        checker = variant.traced.checker and compile_module(variant.traced.checker, device)
+        checks = variant.traced.checker
+        checker = None if checks is None else compile_module(checks, device)
         family.compiled.append(_Compiled(variant, program, checker, constants, surroundings))
         self.compilations += 1
         return family.compiled[-1]

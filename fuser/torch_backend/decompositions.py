@@ -225,6 +225,11 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     return (_wide(x) * keep * (0.0 if p == 1 else 1 / (1 - p))).to(x.dtype), keep
 
 
+@_decomposes(aten.native_dropout_backward.default)
+def _dropout_backward(grad: Tensor, keep: Tensor, scale: float) -> Tensor:
+    return (_wide(grad) * keep * scale).to(grad.dtype)
+
+
 @_decomposes(aten.native_group_norm.default)
 def _group_norm(
     x: Tensor,

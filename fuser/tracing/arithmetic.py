@@ -123,8 +123,8 @@ class Arithmetic:
                     lines.append(f"v{number} = f{number}({_listed(operands)})")
         lines.append(f"return ({_listed(results)})")
         exec(compile("\n    ".join(lines), "<fuser arithmetic>", "exec"), scope)
-        function: Evaluation = scope["evaluate"]
-        return function
+        evaluation: Evaluation = scope["evaluate"]
+        return evaluation
 
 
 def _operands(step: Step) -> tuple[int, ...]:

@@ -177,6 +177,6 @@ def _einsum(subscripts: Any, *arrays: Any, optimize: Any = False) -> Tracer:
     if len(set(output)) < len(output) or not seen.issuperset(output):
         raise ValueError(f"'{result}' repeats a subscript, or has one that no operand has")
     if len(operands) == 1 and output and len(output) == len(seen):  # Nothing is summed: a view.
-        ((x, labels),) = operands
-        return Tracer(x.place.permute([labels.index(label) for label in output]))
+        ((x, own),) = operands
+        return Tracer(x.place.permute([own.index(label) for label in output]))
     return _contract(operands, output, stretches=True)

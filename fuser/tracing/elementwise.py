@@ -19,7 +19,6 @@ from fuser.tracing.promotion import (
     as_operand,
     as_tracer,
     as_value,
-    as_word,
     check_cast,
     common_dtype,
     dtype_from,
@@ -268,7 +267,7 @@ def _astype(x: Any, dtype: Any, copy: bool = True, casting: str = "unsafe") -> T
 
 
 def _as_choice(x: Any, dtype: DType) -> SSAValue:
-    return as_value(as_word(x) if dtype.kind in "iu" and _WHERE_WRAPS else x, dtype)
+    return as_value(as_tracer(x) if dtype.kind in "iu" and _WHERE_WRAPS else x, dtype)
 
 
 @implements(np.where)

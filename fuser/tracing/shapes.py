@@ -17,7 +17,6 @@ from fuser.tracing.numbers import as_shape, checked_shape, size_of
 from fuser.tracing.promotion import (
     as_tracer,
     as_value,
-    as_word,
     common_dtype,
     dtype_from,
     is_number,
@@ -227,7 +226,7 @@ def _pad(array: Tracer, pad_width: Any, mode: str = "constant", *, constant_valu
         if mode == "constant":
             head, tail = x.place.shape[:axis], x.place.shape[axis + 1 :]
             ends = [
-                b.broadcast_to(as_value(as_word(fill), x.place.dtype), (*head, width, *tail))
+                b.broadcast_to(as_value(as_tracer(fill), x.place.dtype), (*head, width, *tail))
                 for fill, width in zip(fills, widths[axis], strict=True)
             ]
             x = Tracer(b.concat([ends[0], x.value, ends[1]], axis))

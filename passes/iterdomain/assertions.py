@@ -24,20 +24,20 @@ def assert_checks(module: ModuleOp) -> None:
         if not checked:
             continue
         returned.drop_checks(checked)
-        made: dict[object, str] = {}
+        made: dict[tuple[str, object, object], str] = {}
         for call in walk(module, host.CallOp):
             messages = {at: checked[x] for at, x in enumerate(call.args) if x in checked}
             if not messages:
                 continue
             private = tuple(at for at in messages if users(call.args[at]) == [call])
-            key = (call.callee, *messages.items(), private)
+            key = (call.callee, tuple(messages.items()), private)
             if key not in made:
                 made[key] = _asserting_copy(module, call.callee, messages, private)
             call.callee = made[key]
             call.operands = [x for at, x in enumerate(call.args) if at not in private]
         _free_or_drop(list(checked), returned)
         called = {call.callee for call in walk(module, host.CallOp)}
-        for name, *_ in made:  # type: ignore[misc]
+        for name, *_ in made:
             if name not in called and (unused := host.functions(module).get(name)):
                 block_of(unused).erase_op(unused)
 

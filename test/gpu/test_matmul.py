@@ -283,3 +283,11 @@ def test_tiles_in_groups_of_columns_or_with_a_ragged_group(device, m, n, dynamic
     plan = fuser.MatmulSchedule(tile=(64, 16 if dynamic else 256, 64))
     fused = fuser.jit(lambda a, b: a @ b.T, schedule=plan, dynamic=dynamic, device=device)
     np.testing.assert_array_equal(fused(a, b), a.astype(np.float32) @ b.astype(np.float32).T)
+
+
+def test_a_schedule_that_cannot_act_gives_one_warning():
+    a, b = pair(64, 64, 64, dtype=np.float32)
+    with pytest.warns(fuser.FuserWarning, match="tile had no effect") as seen:
+        fused = fuser.jit(matmul, schedule=MatmulSchedule(tile=(64, 64, 64)), device=small_device())
+        np.testing.assert_array_equal(fused(a, b), a @ b)
+    assert [warning.filename for warning in seen] == [__file__]

@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -296,3 +297,51 @@ def test_jax_arrays_are_ordered_with_jaxs_own_work():
 
     with pytest.raises(fuser.ArgumentError, match="immutable"):
         fuser.jit(bump)(ones)
+
+
+@pytest.mark.needs_gpu
+@pytest.mark.parametrize("fn", [np.sum, lambda x: np.cumsum(x)[-1]])
+def test_a_cupy_graph_owns_its_memory_for_as_long_as_it_lives(fn):
+    cupy = pytest.importorskip("cupy")
+    fused, pool = fuser.jit(fn), cupy.get_default_memory_pool()
+
+    def captured():
+        stream.begin_capture()
+        return fused(x), stream.end_capture()
+
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x = cupy.ones(1 << 22, "f4")
+        fused(x)
+        total, graph = captured()
+        bystanders = [cupy.full(n, 7, "i4") for n in (128, 1 << 14, 1 << 18) for _ in range(64)]
+        graph.launch(stream)
+        assert total == 1 << 22 and all((y == 7).all() for y in bystanders)
+        del total, graph, bystanders
+        used = []
+        for _ in range(20):
+            captured()
+            stream.synchronize()
+            time.sleep(0.01)  # The driver tells of a graph's end from a thread of its own.
+            used.append(pool.used_bytes())
+        assert used[-1] <= used[5]
+
+
+def test_jax_arrays_of_any_layout_and_results_of_64_bits():
+    jax = pytest.importorskip("jax")
+    from jax.experimental.layout import Format, Layout
+
+    host = np.full((3, 4), 2**30, np.int32) + np.arange(12, dtype=np.int32).reshape(3, 4)
+    rows, fused = jax.numpy.asarray(host), fuser.jit(lambda x: x.sum(1))
+    for x in (rows, jax.device_put(rows, Format(Layout(major_to_minor=(1, 0)), rows.sharding))):
+        np.testing.assert_array_equal(fused(x), host.sum(1))
+
+
+@pytest.mark.needs_gpu
+def test_jax_may_donate_an_argument_right_after_a_call():
+    jax = pytest.importorskip("jax")
+    fused, step = fuser.jit(lambda x: np.cumsum(x)), jax.jit(lambda x: x + 1, donate_argnums=0)
+    x = jax.numpy.ones(1 << 24, "i4")
+    for count in range(1, 30):
+        sums = fused(x)
+        x = step(x)
+        assert np.asarray(sums)[-1] == count << 24

@@ -78,7 +78,6 @@ _BINARY = [
     "fmod",
     "divmod",
     "power",
-    "float_power",
     "maximum",
     "minimum",
     "fmax",
@@ -106,7 +105,6 @@ _BINARY = [
     "heaviside",
     "gcd",
     "lcm",
-    "ldexp",
 ]
 _AXIS = "{None|0|1|-1|(0, 1)|()}"
 _KEEP = "{|, keepdims=True}"

@@ -10,7 +10,8 @@ import pytest
 from fuser.dialects import limits
 from fuser.dialects.dtypes import F32
 from fuser.dialects.errors import IRError
-from fuser.dialects.module import parse, to_text
+from fuser.dialects.module import parse, to_text, verify
+from fuser.dialects.op import Op, Prop, walk
 from fuser.dialects.tensor.builder import Builder
 from fuser.dialects.types import Array
 from fuser.pipelines.pipeline import Pipeline
@@ -134,3 +135,45 @@ def test_a_program_is_refused_while_it_is_built(monkeypatch):
     with pytest.raises(IRError, match="at most 10 ops"):
         for _ in range(11):
             builder.constant(0, F32)
+
+
+def with_buffer(body):
+    buffer = "%x: !tensor.array<[64], f32>"
+    return f"kernel.func @k({buffer}) grid [1, 1, 1] block [64, 1, 1] {{ {body} }}"
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("%v = kernel.shuffle %x xor 1", "`value` must be a scalar"),
+        ("kernel.barrier block threads -32", "`threads` must be an integer from 0 up"),
+        ("kernel.barrier block id 1 threads 128", "the block has 64"),
+        ("kernel.barrier cluster threads 32", "no id or threads"),
+        ("kernel.store %x to %x[0]", "`value` must be a scalar"),
+        ("%v = scalar.constant nan : i32", "nan is no integer"),
+        ("%r = kernel.alloc : !tensor.array<[4], f32, local> at 16", "only shared memory"),
+    ],
+)
+def test_an_operand_or_a_property_that_makes_no_sense(body, message):
+    with pytest.raises(IRError, match=message):
+        parse(with_buffer(body))
+
+
+def test_every_property_that_python_sets_is_verified():
+    """No kind of property takes this object, so each op must refuse it in each of its own."""
+    tried = set()
+    for text in corpus():
+        try:
+            module = parse(text)
+        except IRError:
+            continue
+        for op in walk(module, Op):
+            for name, field in op.fields.items():
+                if isinstance(field, Prop) and (type(op), name) not in tried:
+                    tried.add((type(op), name))
+                    old = getattr(op, name)
+                    setattr(op, name, "grid" if name == "scope" else object())
+                    with pytest.raises(IRError, match=f"`{name}` must be"):
+                        verify(module)
+                    setattr(op, name, old)
+    assert len(tried) > 100

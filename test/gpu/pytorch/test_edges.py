@@ -1,5 +1,7 @@
 """Tensors, modes and arguments that the backend must either understand wholly or leave alone."""
 
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -267,3 +269,16 @@ def test_jit_lets_no_other_kind_of_tensor_into_a_ready_launch(kind):
     f(x), f(x)
     with pytest.raises(fuser.ArgumentError, match="not a plain strided tensor"):
         f(kind(x))
+
+
+@pytest.mark.needs_gpu
+def test_an_index_out_of_range_is_an_assertion_on_the_device():
+    script = """if True:
+        import torch
+        from fuser.torch_backend import backend
+        w = torch.ones(64, 128, device="cuda", requires_grad=True)
+        f = torch.compile(lambda w, i: torch.nn.functional.embedding(i, w).sum(), backend=backend)
+        f(w, torch.full((16,), 64, device="cuda")).item()
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "device-side assert" in done.stderr and "index out of range" in done.stderr + done.stdout

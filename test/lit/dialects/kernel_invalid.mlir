@@ -51,7 +51,7 @@ kernel.func @f() grid [2, 1, 1] block [64, 1, 1] {
 
 // -----
 kernel.func @f(%x: !tensor.array<[64], f32>) grid [2, 1, 1] block [64, 1, 1] {
-  // CHECK: error: scalar.cast: works on scalars, not on arrays
+  // CHECK: error: scalar.cast: `source` must be a scalar
   %v = scalar.cast %x to i32
 }
 

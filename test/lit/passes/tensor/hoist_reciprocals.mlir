@@ -40,3 +40,16 @@ tensor.func @floored(%x: !tensor.array<[64], f32>) {
   %steps = tensor.map floor(%n)
   tensor.return (%steps)
 }
+
+// A difference magnifies the error of a quotient, so a test of its sign is a comparison.
+// CHECK-LABEL: @sign_of_a_difference(
+// CHECK: tensor.map div(
+tensor.func @sign_of_a_difference(%x: !tensor.array<[4, 64], f32>, %v: !tensor.array<[4], f32>) {
+  %d = tensor.map sqrt(%v)
+  %w = tensor.broadcast %d to [4, 64] axes [0]
+  %q = tensor.map div(%x, %w)
+  %e = tensor.map sub(%q, %x)
+  %zero = tensor.constant 0.0 : !tensor.array<[4, 64], f32>
+  %y = tensor.map ge(%e, %zero)
+  tensor.return (%y)
+}
