@@ -25,6 +25,7 @@ from fuser.dialects.fields import (
 )
 from fuser.dialects.index import Expr, Var, flatten, loop_var, product
 from fuser.dialects.index.parse import declare
+from fuser.dialects.navigation import ancestors
 from fuser.dialects.op import Body, Op, Operand, Prop, where_of
 from fuser.dialects.target import MAX_BLOCK, MAX_CLUSTER, MAX_THREADS
 from fuser.dialects.tensor.host import Function
@@ -192,6 +193,11 @@ class ForOp(Op):
 
     def verify_(self) -> None:
         self.check(self.var.extent is not None, "a loop is written `i < extent`")
+
+
+def loops_of_kind(op: Op, kind: str) -> list[ForOp]:
+    """The loops of one kind around `op`, outermost first."""
+    return [loop for loop in ancestors(op) if isinstance(loop, ForOp) and loop.kind == kind][::-1]
 
 
 class IfOp(Op):

@@ -76,6 +76,10 @@ class AllocOp(Op):
         self.check(self.swizzle in (0, 32, 64, 128), "a swizzle spans 32, 64 or 128 bytes")
 
 
+def alloc_of(buffer: SSAValue) -> AllocOp | None:
+    return buffer.owner if isinstance(buffer.owner, AllocOp) else None
+
+
 class LoadOp(MemoryOp):
     """Reads an element; where `mask` fails it reads nothing and gives 0.
 

@@ -17,6 +17,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from fuser.dialects.dtypes import DTYPES
 from fuser.dialects.tensor.host import entry_point
 from fuser.dialects.types import Array, array_of
 from fuser.jitting.arguments import NO_GRADIENT
@@ -27,6 +28,11 @@ from fuser.tracing import Spec, Traced, leaves, map_leaves, trace
 
 _OBJECT = "fuser object "
 _PLAIN = (torch.Tensor, bool, int, float, str, type(None))
+_SCALAR_TYPES = [
+    (kind, _OBJECT + str(id(kind)))
+    for kind in (dtype.numpy.type for dtype in DTYPES)
+    if kind.__module__ == "numpy"
+]
 _calls: dict[str, tuple[Callable[..., list[Any]], list[View]]] = {}
 """By the op's first argument: what it runs, and the layouts of its results."""
 _numbers: dict[str, int] = {}
@@ -62,7 +68,12 @@ def _by_identity(x: Any) -> Any:
         return [_by_identity(y) for y in x] if isinstance(x, list) else (*map(_by_identity, x),)
     if isinstance(x, dict):
         return {name: _by_identity(y) for name, y in x.items()}
-    return x if isinstance(x, (*_PLAIN, torch.dtype)) else _OBJECT + str(id(x))
+    if isinstance(x, (*_PLAIN, torch.dtype)):
+        return x
+    for kind, name in _SCALAR_TYPES:  # Dynamo 2.11 cannot take the `id` of these.
+        if x is kind:
+            return name
+    return _OBJECT + str(id(x))
 
 
 def _restored(x: Any) -> Any:

@@ -13,9 +13,9 @@ from xdsl.ir import SSAValue
 
 from fuser.dialects.kernel.control import AssertOp, FuncOp
 from fuser.dialects.kernel.memory import StoreOp
+from fuser.dialects.navigation import block_of, users
 from fuser.dialects.op import walk
 from fuser.dialects.tensor import host
-from fuser.passes.kernel.tiles.nests import block_of, users
 
 
 def assert_checks(module: ModuleOp) -> None:

@@ -24,11 +24,11 @@ from fuser.dialects.kernel.control import ForOp, FuncOp
 from fuser.dialects.kernel.hopper import CHUNK, LINE, TmaOp, WgmmaOp
 from fuser.dialects.kernel.memory import AllocOp, AsyncCopyOp, LoadOp
 from fuser.dialects.kernel.sync import WaitOp
+from fuser.dialects.navigation import ancestors, users
 from fuser.dialects.op import Op, walk
 from fuser.dialects.target import Target, target_of
 from fuser.passes.kernel.common.divergence import Divergence
 from fuser.passes.kernel.common.edits import has_own_synchronisation, label
-from fuser.passes.kernel.tiles.nests import ancestors, users
 
 WORTH_A_BARRIER = 1024
 """Sharing bytes may cost a barrier, so a smaller buffer shares only if memory would run out."""

@@ -20,8 +20,8 @@ from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import divides
 from fuser.dialects.kernel.hopper import TmaOp, WgmmaOp, swizzled
 from fuser.dialects.kernel.memory import AllocOp
+from fuser.dialects.navigation import reindex, users
 from fuser.dialects.op import walk
-from fuser.passes.kernel.tiles.nests import reindex, users
 
 
 @dataclass(frozen=True)

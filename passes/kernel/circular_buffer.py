@@ -31,8 +31,9 @@ from xdsl.passes import ModulePass
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import Expr, all_of, ceildiv, less, loop_var
 from fuser.dialects.kernel.control import ForOp, FuncOp, LetOp
-from fuser.dialects.kernel.memory import AllocOp, AsyncCopyOp, MemoryOp
+from fuser.dialects.kernel.memory import AllocOp, AsyncCopyOp, MemoryOp, alloc_of
 from fuser.dialects.kernel.sync import Collective, CommitOp, WaitOp
+from fuser.dialects.navigation import ancestors, block_of, reindex, replace, users
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import BindOp
 from fuser.dialects.types import FULL_ALIGNMENT, Array
@@ -44,14 +45,6 @@ from fuser.passes.kernel.common.edits import (
     memory_of,
     remove_unused,
     written_in,
-)
-from fuser.passes.kernel.tiles.nests import (
-    alloc_of,
-    ancestors,
-    block_of,
-    reindex,
-    replace,
-    users,
 )
 from fuser.passes.names import Names
 

@@ -27,6 +27,7 @@ from fuser.dialects.index.walk import map_parts
 from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, LetOp
 from fuser.dialects.kernel.hopper import TmaOp, WgmmaOp
 from fuser.dialects.kernel.memory import LoadOp, ShiftOp, StoreOp, Transfer
+from fuser.dialects.navigation import block_of, indices
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import IndexOp, TestOp
 from fuser.dialects.types import ArrayType, array_of
@@ -37,7 +38,6 @@ from fuser.passes.kernel.common.edits import (
     remove_unused,
     written_in,
 )
-from fuser.passes.kernel.tiles.nests import block_of, indices
 from fuser.passes.names import Names
 
 _INDEXING = (IfOp, LoadOp, ShiftOp, StoreOp, Transfer, IndexOp, TestOp, TmaOp, WgmmaOp)

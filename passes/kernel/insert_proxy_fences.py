@@ -20,8 +20,8 @@ from fuser.dialects.kernel.control import FuncOp
 from fuser.dialects.kernel.hopper import FenceOp, TmaOp, WgmmaOp
 from fuser.dialects.kernel.memory import MemoryOp
 from fuser.dialects.kernel.sync import BarrierOp
+from fuser.dialects.navigation import block_of
 from fuser.dialects.op import walk
-from fuser.passes.kernel.tiles.nests import block_of
 
 
 @dataclass(frozen=True)

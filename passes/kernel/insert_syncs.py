@@ -28,13 +28,21 @@ from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import Expr, Var, conjuncts, substitute
 from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, LetOp
 from fuser.dialects.kernel.hopper import FenceOp, PinOp, StMatrixOp, WgmmaOp
-from fuser.dialects.kernel.memory import AllocOp, AsyncCopyOp, LoadOp, MemoryOp, StoreOp, Transfer
+from fuser.dialects.kernel.memory import (
+    AllocOp,
+    AsyncCopyOp,
+    LoadOp,
+    MemoryOp,
+    StoreOp,
+    Transfer,
+    alloc_of,
+)
 from fuser.dialects.kernel.sync import BarrierOp, WaitOp
+from fuser.dialects.navigation import ancestors
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.passes.kernel.common.divergence import Divergence
 from fuser.passes.kernel.common.edits import declared_in, has_own_synchronisation, label, memory_of
 from fuser.passes.kernel.common.footprints import Footprint, conflict
-from fuser.passes.kernel.tiles.nests import alloc_of, ancestors
 
 Footprints = frozenset[Footprint]
 NOTHING: Footprints = frozenset()

@@ -22,9 +22,9 @@ from fuser.dialects.kernel.control import FuncOp
 from fuser.dialects.kernel.hopper import PinOp
 from fuser.dialects.kernel.memory import AllocOp, LoadOp, Transfer
 from fuser.dialects.kernel.sync import Collective
+from fuser.dialects.navigation import users
 from fuser.dialects.op import ops_in, walk
 from fuser.passes.kernel.common.edits import written_in
-from fuser.passes.kernel.tiles.nests import users
 
 
 @dataclass(frozen=True)

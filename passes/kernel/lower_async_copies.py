@@ -23,19 +23,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from fuser.dialects.kernel.control import ForOp, FuncOp
-from fuser.dialects.kernel.memory import AsyncCopyOp, CopyOp, LoadOp, MemoryOp, StoreOp
+from fuser.dialects.kernel.memory import AsyncCopyOp, CopyOp, LoadOp, MemoryOp, StoreOp, alloc_of
 from fuser.dialects.kernel.sync import CommitOp, WaitOp
+from fuser.dialects.navigation import ancestor_in, ancestors, block_of, replace, users
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.types import dtype_of
 from fuser.passes.kernel.common.edits import memory_of
-from fuser.passes.kernel.tiles.nests import (
-    alloc_of,
-    ancestor_in,
-    ancestors,
-    block_of,
-    replace,
-    users,
-)
 
 SIZES = (4, 8, 16)
 

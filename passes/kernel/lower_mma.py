@@ -25,7 +25,7 @@ from xdsl.passes import ModulePass
 from fuser.dialects.dtypes import BF16, F16, F32
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import TRUE, Expr, divides
-from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, Launch
+from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, Launch, loops_of_kind
 from fuser.dialects.kernel.hopper import (
     CHUNK,
     MAX_MMA_N,
@@ -38,23 +38,14 @@ from fuser.dialects.kernel.hopper import (
     WgmmaOp,
     fragment,
 )
-from fuser.dialects.kernel.memory import LoadOp, StoreOp
+from fuser.dialects.kernel.memory import LoadOp, StoreOp, alloc_of
 from fuser.dialects.kernel.sync import CommitOp, WaitOp
+from fuser.dialects.navigation import replace
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import ApplyOp, CastOp
 from fuser.dialects.target import target_of
 from fuser.dialects.types import array_of, dtype_of
-from fuser.passes.kernel.tiles.nests import (
-    Points,
-    Table,
-    alloc_of,
-    are_fixed,
-    as_thread,
-    loops_of_kind,
-    replace,
-    separate,
-    zeros,
-)
+from fuser.passes.kernel.common.points import Points, Table, are_fixed, as_thread, separate, zeros
 
 
 @dataclass(frozen=True)

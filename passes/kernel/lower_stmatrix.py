@@ -22,24 +22,23 @@ from xdsl.passes import ModulePass
 from fuser.dialects.dtypes import F32, DType
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import ZERO, Expr, Var, divides, loop_var, substitute, unflatten
-from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, Launch, extent_of, position
+from fuser.dialects.kernel.control import (
+    ForOp,
+    FuncOp,
+    IfOp,
+    Launch,
+    extent_of,
+    loops_of_kind,
+    position,
+)
 from fuser.dialects.kernel.hopper import StMatrixOp
 from fuser.dialects.kernel.memory import AllocOp, PackOp, StoreOp
+from fuser.dialects.navigation import ancestors, block_of, replace
 from fuser.dialects.op import Op, set_name, walk
 from fuser.dialects.scalar import CastOp
 from fuser.dialects.target import WARP
 from fuser.dialects.types import Array, array_of, dtype_of
-from fuser.passes.kernel.tiles.nests import (
-    Points,
-    ancestors,
-    are_fixed,
-    as_thread,
-    block_of,
-    loops_of_kind,
-    replace,
-    separate,
-    zeros,
-)
+from fuser.passes.kernel.common.points import Points, are_fixed, as_thread, separate, zeros
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from xdsl.passes import ModulePass
 from fuser.dialects.dtypes import U64
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import TRUE, ZERO, Expr, Var, all_of, equal, less, loop_var
-from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, RequireOp
+from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, RequireOp, loops_of_kind
 from fuser.dialects.kernel.hopper import (
     FenceOp,
     MBarrierArriveOp,
@@ -40,22 +40,13 @@ from fuser.dialects.kernel.hopper import (
     TmaStoreOp,
     WgmmaOp,
 )
-from fuser.dialects.kernel.memory import AllocOp, LoadOp, MemoryOp, StoreOp
+from fuser.dialects.kernel.memory import AllocOp, LoadOp, MemoryOp, StoreOp, alloc_of
 from fuser.dialects.kernel.sync import BarrierOp, CommitOp, WaitOp
+from fuser.dialects.navigation import ancestor_in, ancestors, block_of, indices, replace, users
 from fuser.dialects.op import Op, ops_in, set_name, walk
 from fuser.dialects.target import WARP, target_of
 from fuser.dialects.types import Array, array_of
-from fuser.passes.kernel.tiles.boxes import Copy
-from fuser.passes.kernel.tiles.nests import (
-    alloc_of,
-    ancestor_in,
-    ancestors,
-    block_of,
-    indices,
-    loops_of_kind,
-    replace,
-    users,
-)
+from fuser.passes.kernel.common.boxes import Copy
 from fuser.passes.kernel.tiles.rings import Counter, make_ring, pitch
 
 NAMED_BARRIERS = 15

@@ -24,12 +24,12 @@ from fuser.dialects.dtypes import I32
 from fuser.dialects.index import ZERO, Expr, all_of, bounded, less
 from fuser.dialects.kernel.control import ForOp, IfOp
 from fuser.dialects.kernel.hopper import MBarrierArriveOp, PinOp, TmaLoadOp, WgmmaOp
-from fuser.dialects.kernel.memory import AllocOp, LoadOp, MemoryOp, StoreOp
+from fuser.dialects.kernel.memory import AllocOp, LoadOp, MemoryOp, StoreOp, alloc_of
 from fuser.dialects.kernel.sync import WaitOp
+from fuser.dialects.navigation import ancestors, block_of, replace
 from fuser.dialects.op import Op, set_name, walk
 from fuser.dialects.scalar import BindOp, CastOp, IndexOp
 from fuser.dialects.types import Array
-from fuser.passes.kernel.tiles.nests import alloc_of, ancestors, block_of, replace
 
 MIN_STAGES = 4
 

@@ -20,8 +20,8 @@ from xdsl.passes import ModulePass
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import FALSE, less, loop_var, minimum
 from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp
+from fuser.dialects.navigation import ancestors, block_of, replace
 from fuser.dialects.op import ops_in, walk
-from fuser.passes.kernel.tiles.nests import ancestors, block_of, replace
 from fuser.passes.kernel.tiles.rings import is_self_contained, outline, producers
 
 

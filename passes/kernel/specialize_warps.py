@@ -28,11 +28,12 @@ from fuser.dialects.kernel.control import FuncOp, IfOp, LetOp, RequireOp
 from fuser.dialects.kernel.hopper import WARPGROUP, MBarrierInitOp, SetRegistersOp, WgmmaOp
 from fuser.dialects.kernel.memory import AllocOp, StoreOp
 from fuser.dialects.kernel.sync import BarrierOp
+from fuser.dialects.navigation import ancestor_in, replace
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import BindOp
 from fuser.dialects.target import MAX_BLOCK, MAX_THREADS, REGISTERS, WARP
 from fuser.dialects.types import array_of
-from fuser.passes.kernel.tiles.nests import ancestor_in, replace, zeros
+from fuser.passes.kernel.common.points import zeros
 from fuser.passes.kernel.tiles.rings import is_self_contained, outline, producers
 
 PRODUCER_REGISTERS = 40

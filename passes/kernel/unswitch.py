@@ -27,6 +27,7 @@ from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp
 from fuser.dialects.kernel.hopper import MBarrierOp
 from fuser.dialects.kernel.memory import LoadOp, MemoryOp, StoreOp
 from fuser.dialects.kernel.sync import Collective
+from fuser.dialects.navigation import block_of
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.passes.kernel.common.divergence import Divergence
 from fuser.passes.kernel.common.edits import (
@@ -37,7 +38,6 @@ from fuser.passes.kernel.common.edits import (
     memory_of,
     written_in,
 )
-from fuser.passes.kernel.tiles.nests import block_of
 
 MAX_UNROLLED = 16
 """A longer loop stays a loop, and each of its iterations is a tile."""

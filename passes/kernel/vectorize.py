@@ -50,6 +50,7 @@ from fuser.dialects.kernel.memory import (
     StoreOp,
     Transfer,
 )
+from fuser.dialects.navigation import block_of, indices, replace
 from fuser.dialects.op import Op, ops_in, set_name, walk
 from fuser.dialects.scalar import ApplyOp, BindOp, CastOp, ScalarOp
 from fuser.dialects.scalar_ops import SCALAR_OPS
@@ -74,7 +75,6 @@ from fuser.passes.kernel.common.windows import (
     pieces,
     windows_of,
 )
-from fuser.passes.kernel.tiles.nests import block_of, indices, replace
 
 MAX_LANES = 256
 _REORDERABLE = (ScalarOp, LoadOp, StoreOp, AtomicOp, AllocOp, IfOp, ForOp, LetOp, Transfer)

@@ -11,10 +11,10 @@ from fuser.dialects.index import FALSE, TRUE, Expr, Var, all_of, conjuncts, loop
 from fuser.dialects.kernel.control import ForOp, IfOp, LetOp
 from fuser.dialects.kernel.hopper import MBarrierOp, TmaOp
 from fuser.dialects.kernel.memory import AllocOp, LoadOp, MemoryOp
+from fuser.dialects.navigation import block_of, detach_all, replace, users
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import BindOp, ScalarOp
 from fuser.dialects.types import array_of
-from fuser.passes.kernel.tiles.nests import block_of, detach_all, replace, users
 
 CONDITION_FIELDS = ("condition", "mask")
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from fuser.dialects.index import Const, Expr, Var, evaluate, substitute
 from fuser.dialects.kernel.control import Launch
-from fuser.passes.kernel.tiles.nests import Table
+from fuser.passes.kernel.common.points import Table
 
 MAX_POINTS = 1 << 20
 NOBODY, SEVERAL = -1, -2

@@ -15,11 +15,11 @@ from fuser.dialects.dtypes import I32
 from fuser.dialects.index import TRUE, ZERO, Expr, Var, bounded, substitute
 from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, LetOp
 from fuser.dialects.kernel.hopper import LINE, MBarrierArriveOp, TmaLoadOp
-from fuser.dialects.kernel.memory import AllocOp, LoadOp, StoreOp
+from fuser.dialects.kernel.memory import AllocOp, LoadOp, StoreOp, alloc_of
+from fuser.dialects.navigation import block_of, detach_all, reindex, users
 from fuser.dialects.op import Op, ops_in, set_name, walk
 from fuser.dialects.scalar import BindOp, CastOp, ConstantOp, IndexOp
 from fuser.dialects.types import Array
-from fuser.passes.kernel.tiles.nests import alloc_of, block_of, detach_all, reindex, users
 
 
 class Counter:

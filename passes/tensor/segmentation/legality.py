@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from fuser.dialects.tensor.compute import MatmulOp, ReduceOp
 from fuser.dialects.types import array_of
-from fuser.passes.iterdomain.classify import fits
+from fuser.passes.tensor.segmentation.classify import fits
 from fuser.passes.tensor.segmentation.plan import Group, Plan
 
 

@@ -29,10 +29,10 @@ from fuser.dialects.index import (
 )
 from fuser.dialects.kernel.control import ForOp, IfOp
 from fuser.dialects.kernel.hopper import CHUNK, LINE, MAX_BOX, TensorMapOp
-from fuser.dialects.kernel.memory import AllocOp, LoadOp, StoreOp
+from fuser.dialects.kernel.memory import AllocOp, LoadOp, StoreOp, alloc_of
 from fuser.dialects.op import Op, set_name, walk
 from fuser.dialects.types import array_of
-from fuser.passes.kernel.tiles.nests import Points, Table, alloc_of, are_fixed, separate, zeros
+from fuser.passes.kernel.common.points import Points, Table, are_fixed, separate, zeros
 
 
 @dataclass
