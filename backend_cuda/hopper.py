@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from xdsl.ir import SSAValue
 
-from fuser.backend_cuda.writer import WORD, Forms, Writer, is_packed
+from fuser.backend_cuda.writer import Forms, Writer, slots
 from fuser.dialects.index import Expr
 from fuser.dialects.kernel import hopper
 from fuser.dialects.kernel.control import FuncOp
 from fuser.dialects.kernel.memory import written_by
 from fuser.dialects.op import walk
-from fuser.dialects.types import array_of, dtype_of
 
 _WAIT = """__device__ __forceinline__ void fuser_mbarrier_wait(unsigned address, int parity) {
   asm volatile("{\\n"
@@ -28,25 +27,15 @@ _ON_PEER = """__device__ __forceinline__ unsigned fuser_on_peer(unsigned address
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(r) : "r"(address), "r"(rank));
   return r;
 }"""
-_DESCRIPTOR = """// `fields` lacks the address, which counts 16 bytes in bits 0 to 13.
-__device__ __forceinline__ unsigned long long fuser_descriptor(
-    unsigned long long fields, unsigned buffer, unsigned chunks) {
-  const unsigned low = (unsigned)fields + ((buffer & 0x3ffff) >> 4) + chunks;
-  return fields >> 32 << 32 | low;
-}"""
 _FENCES = {
     "mbarrier": "fence.mbarrier_init.release.cluster",
     "mma": "wgmma.fence.sync.aligned",
+    "schedule": "pmevent 0",  # It only bumps a profiler's counter, and ptxas moves nothing across it.
 }
-_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 
 def _address(out: Writer, buffer: SSAValue, index: Expr) -> str:
     return f'"r"({out.shared_address(buffer, index)})'
-
-
-def _slots(first: int, count: int) -> str:
-    return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"
 
 
 def _init(out: Writer, op: hopper.MBarrierInitOp) -> None:
@@ -107,7 +96,7 @@ def _box(out: Writer, op: hopper.TmaOp) -> list[str]:
 def _tma_load(out: Writer, op: hopper.TmaLoadOp) -> None:
     rank = len(op.coordinates)
     name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    operands = f"[%0], [%1, {_slots(2, rank)}], [%{rank + 2}]"
+    operands = f"[%0], [%1, {slots(2, rank)}], [%{rank + 2}]"
     inputs = [*_box(out, op), _address(out, op.barriers, op.slot)]
     if op.multicast:
         func = FuncOp.around(op)
@@ -119,55 +108,7 @@ def _tma_load(out: Writer, op: hopper.TmaLoadOp) -> None:
 def _tma_store(out: Writer, op: hopper.TmaStoreOp) -> None:
     rank = len(op.coordinates)
     name = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"
-    out.asm(f"{name} [%1, {_slots(2, rank)}], [%0]", *_box(out, op))
-
-
-def _descriptor(out: Writer, buffer: SSAValue, index: Expr, layout: hopper.MatrixLayout) -> str:
-    out.helper(_DESCRIPTOR)
-    leading, stride = layout.leading // hopper.CHUNK, layout.stride // hopper.CHUNK
-    fields = _SWIZZLE_MODES[layout.swizzle] << 62 | stride << 32 | leading << 16
-    start = f"(unsigned)__cvta_generic_to_shared({out.name(buffer)})"
-    chunks = index * dtype_of(buffer).size // hopper.CHUNK
-    return f"fuser_descriptor({fields:#x}ull, {start}, {out.int32(chunks)})"
-
-
-def _wgmma(out: Writer, op: hopper.WgmmaOp) -> None:
-    count, kind = op.n // 2, dtype_of(op.a).name
-    transposed = [int(layout.major == "mn") for layout in (op.a_layout, op.b_layout)]
-    name = f"fuser_wgmma_{op.n}_{kind}_{op.a_layout.major}_{op.b_layout.major}"
-    held = ", ".join(f'"+f"(d[{i}])' for i in range(count))
-    out.helper(
-        f"__device__ __forceinline__ void {name}(\n"
-        "    float* d, unsigned long long a, unsigned long long b, int accumulate) {\n"
-        f'  asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 2}, 0;"\n'
-        f'      "wgmma.mma_async.sync.aligned.m64n{op.n}k16.f32.{kind}.{kind} "\n'
-        f'      "{_slots(0, count)}, "\n'
-        f'      "%{count}, %{count + 1}, add, 1, 1, {transposed[0]}, {transposed[1]}; }}"\n'
-        f"      : {held}\n"
-        '      : "l"(a), "l"(b), "r"(accumulate) : "memory");\n}'
-    )
-    out.line(f"{name}(&{out.element(op.accumulator, op.index)},")
-    out.line(f"    {_descriptor(out, op.a, op.a_index, op.a_layout)},")
-    out.line(f"    {_descriptor(out, op.b, op.b_index, op.b_layout)},")
-    out.line(f"    {out.condition(op.accumulate)});")
-
-
-def _pin(out: Writer, op: hopper.PinOp) -> None:
-    i, array = out.fresh("i"), array_of(op.buffer)
-    words = -(-array.size.hi * array.dtype.size // WORD)
-    register, clobbers = ("r", "") if is_packed(op.buffer) else ("f", ' :: "memory"')
-    out.line("#pragma unroll")
-    out.line(f"for (int {i} = 0; {i} < {words}; ++{i})")
-    out.line(f'  asm volatile("" : "+{register}"({out.name(op.buffer)}[{i}]){clobbers});')
-
-
-def _stmatrix(out: Writer, op: hopper.StMatrixOp) -> None:
-    words = [f'"r"({out.element(op.source, op.source_index + 2 * i)})' for i in range(op.count)]
-    out.asm(
-        f"stmatrix.sync.aligned.m8n8.x{op.count}.shared.b16 [%0], {_slots(1, op.count)}",
-        _address(out, op.target, op.target_index),
-        *words,
-    )
+    out.asm(f"{name} [%1, {slots(2, rank)}], [%0]", *_box(out, op))
 
 
 def _set_registers(out: Writer, op: hopper.SetRegistersOp) -> None:
@@ -182,8 +123,5 @@ FORMS: Forms = {
     hopper.TensorMapOp: lambda out, op: None,
     hopper.TmaLoadOp: _tma_load,
     hopper.TmaStoreOp: _tma_store,
-    hopper.WgmmaOp: _wgmma,
-    hopper.PinOp: _pin,
-    hopper.StMatrixOp: _stmatrix,
     hopper.SetRegistersOp: _set_registers,
 }

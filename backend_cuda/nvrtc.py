@@ -38,6 +38,8 @@ class Binary:
     registers: int
     spills: int
     stack: int
+    serializes: bool = False
+    """Whether ptxas reported that it waits for each wgmma before it issues the next."""
 
 
 @functools.cache
@@ -69,9 +71,8 @@ def _build(text: str, arch: str) -> Binary:
     def count(what: str) -> int:
         return max(map(int, re.findall(rf"(\d+) {what}", log)), default=0)
 
-    return Binary(
-        cubin, count("registers"), count("bytes spill stores"), count("bytes stack frame")
-    )
+    usage = map(count, ("registers", "bytes spill stores", "bytes stack frame"))
+    return Binary(cubin, *usage, "serialized" in log)  # type: ignore[call-arg,arg-type]
 
 
 def build_all(texts: Sequence[str], arch: str) -> list[Binary]:

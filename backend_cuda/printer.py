@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from fuser.backend_cuda import accesses, forms, hopper
+from fuser.backend_cuda import accesses, forms, hopper, tiles
 from fuser.backend_cuda.indices import c_type
 from fuser.backend_cuda.scalars import C_TYPES, definitions_for
 from fuser.backend_cuda.source import Requirement, Source, TensorMap, Workspace
@@ -20,7 +20,7 @@ from fuser.dialects.op import walk
 from fuser.dialects.tensor import host
 from fuser.dialects.types import array_of, dtype_of
 
-FORMS: Forms = {**forms.FORMS, **accesses.FORMS, **hopper.FORMS}
+FORMS: Forms = {**forms.FORMS, **accesses.FORMS, **tiles.FORMS, **hopper.FORMS}
 MAX_PARAMETERS = 32764 // 8
 """A kernel takes 32,764 bytes of parameters. A tensor map counts as 16 of these, of 8 bytes."""
 

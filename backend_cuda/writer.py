@@ -29,6 +29,11 @@ def plain(name: str) -> str:
     return "_".join(re.findall("[a-z0-9]+", name.lower()))[:64]
 
 
+def slots(first: int, count: int) -> str:
+    """A vector of operands, in inline PTX."""
+    return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"
+
+
 def is_packed(buffer: SSAValue) -> bool:
     """Whether this local buffer is declared as words, so that small elements share a register."""
     array = array_of(buffer)

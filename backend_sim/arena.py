@@ -13,8 +13,9 @@ from fuser.backend_sim.buffers import Buffer, Region
 from fuser.backend_sim.shadow import Shadow
 from fuser.backend_sim.wave import Wave
 from fuser.dialects.kernel.control import FuncOp
-from fuser.dialects.kernel.hopper import CHUNK, StMatrixOp, TmaLoadOp, TmaOp, WgmmaOp
+from fuser.dialects.kernel.hopper import CHUNK, TmaLoadOp, TmaOp
 from fuser.dialects.kernel.memory import AllocOp, Transfer
+from fuser.dialects.kernel.tiles import MatrixMove, MmaOp
 from fuser.dialects.op import walk
 
 BASE_ALIGNMENT = 1024
@@ -86,7 +87,7 @@ def _narrowest(op: AllocOp) -> int:
     size = op.array.dtype.size
 
     def moved(user: object) -> int:
-        if isinstance(user, TmaOp | WgmmaOp | StMatrixOp):
+        if isinstance(user, TmaOp | MmaOp | MatrixMove):
             return CHUNK
         return user.bytes if isinstance(user, Transfer) else size
 

@@ -8,9 +8,8 @@ from fuser.backend_sim.compiler import BLOCKED, Program
 from fuser.backend_sim.lanes import Strand
 from fuser.backend_sim.wave import Wave
 from fuser.dialects.errors import SanitizerError
-from fuser.dialects.kernel.hopper import WARPGROUP
 from fuser.dialects.kernel.sync import BarrierOp
-from fuser.dialects.target import WARP
+from fuser.dialects.target import WARP, WARPGROUP
 
 SHOWN = 4
 """How many waiting strands the report of a deadlock lists."""

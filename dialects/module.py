@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import Builtin, ModuleOp
 from xdsl.ir import Block, SSAValue
 from xdsl.printer import Printer
 
+from fuser.dialects import legacy
 from fuser.dialects.errors import IRError
 from fuser.dialects.index import Var
 from fuser.dialects.iterdomain import IterDomain
@@ -41,6 +42,8 @@ def context() -> Context:
     ctx = Context()
     for dialect in (Builtin, *DIALECTS):
         ctx.load_dialect(dialect)
+    for op in legacy.OPS:
+        ctx.load_op(op)
     return ctx
 
 

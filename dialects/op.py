@@ -33,7 +33,8 @@ from fuser.dialects.types import ArrayType
 
 T = TypeVar("T")
 REQUIRED: Any = object()
-_TOKEN = re.compile(r"\{[^}]*\}|\$\w+|\w+|\s+|.")
+tokens_of = re.compile(r"\{[^}]*\}|\$\w+|\w+|\s+|.").findall
+"""Cuts a syntax line into groups, fields, words and signs."""
 
 
 @irdl_attr_definition
@@ -224,14 +225,14 @@ class Op(Operation, metaclass=_OpClass):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         values: dict[str, Any] = {}
-        cls._parse_tokens(parser, _TOKEN.findall(cls.syntax), values)
+        cls._parse_tokens(parser, tokens_of(cls.syntax), values)
         return cls(**values)
 
     @classmethod
     def _parse_tokens(cls, parser: Parser, tokens: list[str], values: dict[str, Any]) -> None:
         for token in tokens:
             if token[0] == "{":
-                keyword, *rest = _TOKEN.findall(token[1:-1].strip())
+                keyword, *rest = tokens_of(token[1:-1].strip())
                 if parser.parse_optional_keyword(keyword):
                     cls._parse_tokens(parser, rest, values)
             elif token[0] == "$":
@@ -262,7 +263,7 @@ class Op(Operation, metaclass=_OpClass):
         self._print_tokens(printer, " " + self.syntax if self.syntax else "")
 
     def _print_tokens(self, printer: Printer, syntax: str) -> None:
-        for token in _TOKEN.findall(syntax):
+        for token in tokens_of(syntax):
             if token[0] == "{":
                 if any(map(self._is_set, re.findall(r"\$(\w+)", token))):
                     self._print_tokens(printer, token[1:-1])

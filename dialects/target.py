@@ -12,6 +12,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 WARP = 32
+WARPGROUP = 4 * WARP
 MAX_THREADS = 1024
 MAX_BLOCK = (1024, 1024, 64)
 MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -55,9 +56,11 @@ class Target:
 
 TARGETS = {
     "sm_80": Target("sm_80", 108, 163 << 10, 2048),
+    "sm_86": Target("sm_86", 82, 99 << 10, 1536),
     "sm_89": Target("sm_89", 128, 99 << 10, 1536),
     "sm_90": Target("sm_90", 132, 227 << 10, 2048),
     "sm_100": Target("sm_100", 148, 227 << 10, 2048),
+    "sm_120": Target("sm_120", 170, 99 << 10, 1536),
 }
 DEFAULT_TARGET = TARGETS["sm_90"]
 _LIMITS = ("multiprocessors", "shared", "threads")

@@ -15,6 +15,7 @@ from xdsl.passes import ModulePass
 from xdsl.utils.arg_spec import ArgSpec, parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
+from fuser.dialects import legacy
 from fuser.dialects.errors import ArgumentError, FuserError, IRError
 from fuser.dialects.module import context, to_text, verify
 from fuser.pipelines.registry import AUTOMATIC_ONLY, PASSES, PIPELINES, pass_class
@@ -51,6 +52,8 @@ class Pipeline:
         except ArgSpecParseError as error:
             reason = str(error).strip().splitlines()[-1].strip()
             raise ArgumentError(f"cannot read the pipeline `{text}`: {reason}") from None
+        for at, name in legacy.with_ring_passes([spec.name for spec in specs]):
+            specs.insert(at, ArgSpec(name, {}))
         return Pipeline(tuple(step for spec in specs for step in _build(spec)))
 
     @staticmethod
@@ -69,7 +72,8 @@ class Pipeline:
 
     def without(self, name: str) -> Pipeline:
         self._position(name)
-        return Pipeline(tuple(step for step in self.passes if step.name != name))
+        gone = legacy.FORMER_PASSES.get(name, (name,))[-1:]
+        return Pipeline(tuple(step for step in self.passes if step.name not in gone))
 
     def insert_after(self, name: str, step: ModulePass) -> Pipeline:
         """With `step` after the last pass called `name`."""
@@ -128,6 +132,8 @@ class Pipeline:
 
     def _position(self, name: str) -> int:
         positions = {step.name: position for position, step in enumerate(self.passes)}
+        if name in legacy.FORMER_PASSES:
+            name = ("lower-to-kernel", *legacy.FORMER_PASSES[name])[-1]
         if name not in positions:
             raise ArgumentError(f"the pipeline has no pass `{name}`; it is `{self}`")
         return positions[name]
@@ -164,6 +170,8 @@ def _build(spec: ArgSpec) -> Iterator[ModulePass]:
         if spec.parameters:
             raise ArgumentError(f"the pipeline `{spec.name}` takes no options")
         yield from (pass_class(name)() for name in PIPELINES[spec.name])
+    elif spec.name in legacy.FORMER_PASSES:
+        yield from (pass_class(name)() for name in legacy.FORMER_PASSES[spec.name])
     elif spec.name in PASSES:
         kind = pass_class(spec.name)
         try:

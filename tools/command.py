@@ -14,6 +14,7 @@ from fuser.dialects.errors import ArgumentError, FuserError, IRError
 from fuser.dialects.kernel.control import ForOp
 from fuser.dialects.kernel.control import FuncOp as KernelFuncOp
 from fuser.dialects.kernel.memory import AllocOp, CopyOp, StoreOp
+from fuser.dialects.kernel.rings import ProducerOp, RingOp
 from fuser.dialects.kernel.sync import CombineOp
 from fuser.dialects.limits import MAX_TEXT
 from fuser.dialects.op import Op, walk
@@ -49,7 +50,9 @@ def _awaits_a_pass(op: Op) -> bool:
         return op.array.memory == "shared" and op.offset < 0
     if isinstance(op, ForOp):
         return op.kind not in ("serial", "unroll")
-    return isinstance(op, CombineOp) or (isinstance(op, StoreOp | CopyOp) and bool(op.via))
+    return isinstance(op, CombineOp | RingOp | ProducerOp) or (
+        isinstance(op, StoreOp | CopyOp) and bool(op.via)
+    )
 
 
 def diagnostic(error: FuserError, source: str) -> str:

@@ -14,6 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from fuser.dialects.errors import ArgumentError, FuserError
+from fuser.dialects.legacy import FORMER_PASSES
 from fuser.dialects.module import parse, to_text
 from fuser.dialects.target import TARGETS, set_target, target_of
 from fuser.pipelines.pipeline import Pipeline
@@ -45,6 +46,8 @@ def argument_parser() -> argparse.ArgumentParser:
         group = parser.add_argument_group(f"{title}, run in the order given")
         for name in names:
             group.add_argument(f"--{name}", dest="passes", action="append_const", const=name)
+    for name in FORMER_PASSES:
+        add(f"--{name}", dest="passes", action="append_const", const=name, help=argparse.SUPPRESS)
     return parser
 
 

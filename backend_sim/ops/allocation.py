@@ -6,10 +6,11 @@ from xdsl.ir import SSAValue
 
 from fuser.backend_sim.compiler import Compiler, Step, translate
 from fuser.backend_sim.lanes import Strand
-from fuser.backend_sim.ops.wgmma import Accumulators
+from fuser.backend_sim.ops.products import TileRegisters
 from fuser.backend_sim.registers import Registers
-from fuser.dialects.kernel.hopper import WgmmaOp
 from fuser.dialects.kernel.memory import AllocOp
+from fuser.dialects.kernel.tiles import MmaOp
+from fuser.dialects.navigation import users
 from fuser.dialects.types import array_of
 
 
@@ -22,11 +23,8 @@ def _alloc(op: AllocOp, compiler: Compiler) -> Step | None:
     """A global buffer is made before the launch, like an argument."""
     result, name, array = compiler.value(op.result), name_of(op.result), op.array
     arena, loops = compiler.arena, tuple(compiler.loops)
-    kind = (
-        Accumulators
-        if any(isinstance(use.operation, WgmmaOp) for use in op.result.uses)
-        else Registers
-    )
+    in_flight = any(isinstance(user, MmaOp) and user.queue for user in users(op.result))
+    kind = TileRegisters if in_flight else Registers
 
     def local(strand: Strand) -> None:
         strand.slots[result] = kind(strand.wave, name, array, array.size.lo, strand.lanes)

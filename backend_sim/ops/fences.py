@@ -5,13 +5,14 @@ from __future__ import annotations
 from fuser.backend_sim.compiler import Compiler, Step, translate
 from fuser.backend_sim.lanes import Strand
 from fuser.backend_sim.ops.mbarriers import MBarriers
+from fuser.backend_sim.ops.products import TensorCores
 from fuser.backend_sim.ops.proxy import ProxyFences
-from fuser.backend_sim.ops.wgmma import TensorCores
-from fuser.dialects.kernel.hopper import WARPGROUP, FenceOp
+from fuser.dialects.kernel.hopper import FenceOp
+from fuser.dialects.target import WARPGROUP
 
 
 @translate.register
-def _fence(op: FenceOp, compiler: Compiler) -> Step:
+def _fence(op: FenceOp, compiler: Compiler) -> Step | None:
     """A proxy fence also makes new mbarriers visible to TMA."""
     kind = op.kind
 
@@ -27,4 +28,4 @@ def _fence(op: FenceOp, compiler: Compiler) -> Step:
             for place, threads in wave.by_block(lanes):
                 wave[ProxyFences].add(place, threads)
 
-    return step
+    return None if kind == "schedule" else step

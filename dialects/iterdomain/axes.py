@@ -175,4 +175,27 @@ class SwizzleOp(Transform):
         return self._mix(a, b, 1)
 
 
-OPS: list[type[Op]] = [AxisOp, SplitOp, MergeOp, SwizzleOp]
+class ReverseOp(Transform):
+    """Walks an axis from its end."""
+
+    name = "iterdomain.reverse"
+    syntax = "$axis into $backwards"
+    axis = Prop(VAR)
+    backwards = Prop(WORD)
+
+    @property
+    def inputs(self) -> tuple[Var, ...]:
+        return (self.axis,)
+
+    @property
+    def outputs(self) -> tuple[Var, ...]:
+        return (loop_var(self.backwards, extent_of(self.axis)),)
+
+    def forward(self) -> Sequence[Expr]:
+        return (extent_of(self.axis) - 1 - self.axis,)
+
+    def backward(self) -> Sequence[Expr]:
+        return (extent_of(self.axis) - 1 - self.outputs[0],)
+
+
+OPS: list[type[Op]] = [AxisOp, SplitOp, MergeOp, SwizzleOp, ReverseOp]

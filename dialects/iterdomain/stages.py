@@ -13,6 +13,7 @@ from fuser.dialects.fields import CONDITION, EXPRS, FLAG, INT, TEXT, VAR, VARS, 
 from fuser.dialects.index import TRUE, Expr, Var
 from fuser.dialects.iterdomain.axes import AxisOp, Transform
 from fuser.dialects.kernel.control import LOOP_KINDS, extent_of
+from fuser.dialects.kernel.tiles import INSTRUCTION
 from fuser.dialects.op import Body, Op, Operand, Operands, Prop
 from fuser.dialects.reducers import REDUCERS
 from fuser.dialects.scalar import ScalarOp
@@ -88,11 +89,15 @@ class StageOp(Op):
     other loops, or by `layout`, whose last axis is `padding` longer. `guards` are the axes whose
     range it tests, and of the launch dimensions `owners` only index 0 writes. It runs no earlier
     than in the `launch`-th launch of its fusion. The other fields are the primitives' of that name.
+
+    A stage that runs `along` a kept axis merges what it yields up to each point of that axis. It
+    has its results twice: with that point's term, and without.
     """
 
     name = "iterdomain.stage"
     syntax = (
-        "$label over $domain keeps $keeps{ reduce $reducers}{ matmul$matmul} loops $loops"
+        "$label over $domain keeps $keeps{ reduce $reducers}{ along $running}"
+        "{ matmul$matmul}{ on $instruction}{ delayed$delayed} loops $loops"
         "{ in $memory}{ via $via}{ inline $depth}{ layout $layout}{ padding $padding}"
         "{ swizzle $swizzle}{ buffers $buffers}{ specialized$specialized}{ serial$serial}"
         "{ launch $launch}{ guard $guards}{ owner $owners} $body"
@@ -103,7 +108,10 @@ class StageOp(Op):
     loops = Prop(many(_LOOP))
     body = Body()
     reducers = Prop(many(one_of(REDUCERS)), ())
+    running = Prop[Var | None](VAR, None)  # type: ignore[arg-type]
     matmul = Prop(FLAG, False)
+    instruction = Prop(INSTRUCTION, "")
+    delayed = Prop(FLAG, False)
     memory = Prop(one_of(MEMORIES), "local")
     via = Prop(one_of(VIAS), "")
     depth = Prop(DEPTH, 0)
@@ -124,7 +132,11 @@ class StageOp(Op):
         last = self.body.last_op
         values = last.values if isinstance(last, YieldOp) else ()
         shape = [extent_of(axis) for axis in self.keeps]
-        return [Array.of(shape, dtype_of(value)).ir for value in values]
+        return [Array.of(shape, dtype_of(value)).ir for value in values] * self._sets
+
+    @property
+    def _sets(self) -> int:
+        return 1 if self.running is None else 2
 
     def exprs(self) -> Iterator[Expr]:
         yield from super().exprs()
@@ -138,17 +150,24 @@ class StageOp(Op):
             self.reducers or set(self.keeps) == set(self.domain), "must keep or reduce each axis"
         )
         width = sum(REDUCERS[name].width for name in self.reducers)
-        self.check(width in (0, len(self.results)), f"its reducers need {width} values")
+        self.check(
+            width * self._sets in (0, len(self.results)), f"its reducers need {width} values"
+        )
+        if self.running is not None:
+            keeps_all = self.running in self.keeps and set(self.keeps) == set(self.domain)
+            self.check(
+                self.reducers and keeps_all, "runs along an axis with a reducer, keeping all"
+            )
         self.check(
             min(self.depth, self.padding, self.launch, self.buffers - 1) >= 0, "a count is too low"
         )
         self.check(self.swizzle in (0, 32, 64, 128), "a swizzle spans 32, 64 or 128 bytes")
         known = set(self.domain)
         for op in self.body.ops:
-            self.check(
-                isinstance(op, ScalarOp | ReadOp | WriteOp | YieldOp), f"cannot hold {op.name}"
-            )
+            self.check(isinstance(op, ScalarOp | BodyOp), f"cannot hold {op.name}")
             assert isinstance(op, Op)
+            if isinstance(op, TermOp):
+                continue
             source = op.source.owner if isinstance(op, ReadOp) else None
             # A stage may keep a derived axis, which its reader then derives too.
             shared = source.keeps if isinstance(source, StageOp) else ()
@@ -197,6 +216,53 @@ class WriteOp(BodyOp):
         self.check(not self.combine or target.dtype in (I32, I64), "only i32 and i64 can combine")
 
 
+class TermOp(BodyOp):
+    """Gives its `term` as it is, for a reduction to yield. It says how that walks the loop `axis`."""
+
+    term = Operand("scalar")
+    axis = Prop(VAR)
+
+    def infer(self) -> Sequence[Attribute]:
+        return [self.term.type]
+
+    def verify_(self) -> None:
+        super().verify_()
+        stage = self.parent_op()
+        assert isinstance(stage, StageOp)
+        walks = stage.reducers and dict(stage.loops).get(self.axis) == "serial"
+        self.check(walks, f"`{self.axis}` must be a serial loop of a reduction")
+        final = all(isinstance(use.operation, TermOp | YieldOp) for use in self.result.uses)
+        self.check(final, "its result can only be yielded")
+
+
+class RescaleOp(TermOp):
+    """At the start of each step of the loop, the sum so far is multiplied by `factor`."""
+
+    name = "iterdomain.rescale"
+    syntax = "$term by $factor along $axis"
+    factor = Operand("scalar")
+
+    def verify_(self) -> None:
+        super().verify_()
+        self.check(self.factor.type == self.term.type, "the factor needs the term's type")
+
+
+class LiveOp(TermOp):
+    """Promises that steps of the loop before `first` or from `end` on leave the result as it is.
+
+    They are skipped if every stage that outlasts the loop promises the same.
+    """
+
+    name = "iterdomain.live"
+    syntax = "$term from $first to $end along $axis"
+    first = Operand("scalar")
+    end = Operand("scalar")
+
+    def verify_(self) -> None:
+        super().verify_()
+        self.check(self.first.type == self.end.type == I64.ir, "its bounds are i64")
+
+
 class YieldOp(BodyOp):
     """Gives a stage its values."""
 
@@ -209,4 +275,4 @@ class YieldOp(BodyOp):
         self.check(self.next_op is None, "must come last")
 
 
-OPS: list[type[Op]] = [FuncOp, StageOp, ReadOp, WriteOp, YieldOp]
+OPS: list[type[Op]] = [FuncOp, StageOp, ReadOp, WriteOp, RescaleOp, LiveOp, YieldOp]

@@ -1,4 +1,4 @@
-"""Kernel ops for Hopper: mbarriers, TMA, wgmma and stmatrix.
+"""Kernel ops for Hopper: mbarriers, fences, TMA and the trading of registers.
 
 TMA and wgmma reach memory through the *asynchronous proxy*, which barriers alone do not order after
 ordinary accesses. A `kernel.fence proxy` must lie between an ordinary write and any asynchronous
@@ -10,25 +10,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from xdsl.ir import Attribute, ParametrizedAttribute, SSAValue, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
-from xdsl.parser import Parser
 
-from fuser.dialects.dtypes import BF16, F16, F32, U64, DType
+from fuser.dialects.dtypes import U64, DType
 from fuser.dialects.errors import IRError
-from fuser.dialects.fields import CONDITION, EXPR, EXPRS, FLAG, INT, INTS, Kind, one_of
-from fuser.dialects.index import ONE, TRUE, ZERO, Expr, divides, xor
+from fuser.dialects.fields import EXPR, EXPRS, FLAG, INT, INTS, one_of
+from fuser.dialects.index import ONE, ZERO, Expr, divides, xor
 from fuser.dialects.kernel.control import FuncOp
 from fuser.dialects.kernel.memory import MemoryOp
 from fuser.dialects.kernel.sync import Collective
 from fuser.dialects.op import Op, Operand, Prop
-from fuser.dialects.target import WARP
+from fuser.dialects.target import WARPGROUP
 from fuser.dialects.types import array_of, dtype_of
 
-WARPGROUP = 4 * WARP
 SWIZZLES = (32, 64, 128)
 CHUNK = 16
 """Bytes that a swizzle keeps together. TMA needs addresses and strides that this divides."""
@@ -36,7 +33,6 @@ LINE = 128
 """Bytes in one row of banks. A box in shared memory starts at a multiple of this."""
 MAX_BOX = 256
 MAX_BOX_RANK = 5
-MMA_M, MMA_K, MAX_MMA_N = 64, 16, 256
 
 
 def swizzled(index: Any, swizzle: int, dtype: DType) -> Any:
@@ -119,11 +115,12 @@ class FenceOp(Op):
     proxy      its ordinary reads and writes, before TMA and wgmma
     mbarrier   the mbarriers that it initialised, before TMA and the other blocks of the cluster
     mma        its ordinary accesses to accumulators, before wgmma; whole warpgroups run this
+    schedule   its instructions, as the assembler lays them out; this changes no value
     """
 
     name = "kernel.fence"
     syntax = "$kind"
-    kind = Prop(one_of(("proxy", "mbarrier", "mma")))
+    kind = Prop(one_of(("proxy", "mbarrier", "mma", "schedule")))
 
 
 @irdl_attr_definition
@@ -201,6 +198,10 @@ class TmaOp(MemoryOp):
     index = Prop(EXPR)
 
     @property
+    def uses_async_proxy(self) -> bool:
+        return True
+
+    @property
     def tensor_map(self) -> TensorMapOp:
         if not isinstance(self.map.owner, TensorMapOp):
             raise IRError(f"{self.name}: needs a kernel.tensor_map", self.where)
@@ -247,161 +248,16 @@ class TmaStoreOp(TmaOp):
     syntax = "$buffer[$index] to $map at $coordinates"
 
     @property
+    def queue(self) -> str:
+        return "bulk"
+
+    @property
     def reads(self) -> Sequence[SSAValue]:
         return (self.buffer,)
 
     @property
     def writes(self) -> Sequence[SSAValue]:
         return (self.tensor_map.array,)
-
-
-@dataclass(frozen=True)
-class MatrixLayout:
-    """The fields of a wgmma descriptor, but for its address. `leading` and `stride` are in bytes.
-
-    The `major` axis, "k" or "mn", is the one along which elements are adjacent.
-    """
-
-    major: str
-    swizzle: int
-    leading: int
-    stride: int
-
-    def offset(self, mn: Any, k: Any) -> Any:
-        """The 16-bit elements from (0, 0) to (mn, k), before the swizzle; for Exprs or arrays."""
-        span, leading, stride = self.swizzle // 2, self.leading // 2, self.stride // 2
-        if self.major == "k":
-            return mn // 8 * stride + mn % 8 * span + k
-        return mn // span * leading + k // 8 * stride + k % 8 * span + mn % span
-
-    def __str__(self) -> str:
-        return (
-            f"<{self.major}, swizzle {self.swizzle}, leading {self.leading}, stride {self.stride}>"
-        )
-
-
-def _parse_layout(parser: Parser) -> MatrixLayout:
-    with parser.in_angle_brackets():
-        major, numbers = parser.parse_keyword_in(("k", "mn")), []
-        for keyword in ("swizzle", "leading", "stride"):
-            parser.parse_punctuation(",")
-            parser.parse_keyword(keyword)
-            numbers.append(INT.parse(parser))
-    return MatrixLayout(major, *numbers)
-
-
-_LAYOUT = Kind(_parse_layout).limited(
-    lambda x: isinstance(x, MatrixLayout) and x.major in ("k", "mn"), "a MatrixLayout"
-)
-
-
-def fragment(thread: Any, register: Any) -> tuple[Any, Any]:
-    """The (m, n) of the element that a thread of a warpgroup holds in a register of wgmma's."""
-    m = thread // WARP * 16 + register // 2 % 2 * 8 + thread % WARP // 4
-    return m, register // 4 * 8 + thread % 4 * 2 + register % 2
-
-
-class WgmmaOp(Collective, MemoryOp):
-    """A warpgroup starts D += A @ B, or D = A @ B where `accumulate` fails. Its queue is "mma".
-
-    A is [64, 16], with (m, k) at `swizzled(a_index + a_layout.offset(m, k))`; B is [16, n], with
-    (k, n) at `swizzled(b_index + b_layout.offset(n, k))`. Register r < n / 2 of each thread is
-    `accumulator[index + r]`, and holds the element of D that `fragment` names. All but `index` are
-    the same in the whole warpgroup. Until it is waited for, only other wgmma may use its registers.
-    """
-
-    name = "kernel.wgmma"
-    syntax = (
-        "$n of $a[$a_index] $a_layout, $b[$b_index] $b_layout "
-        "into $accumulator[$index]{ accumulate $accumulate}"
-    )
-    n = Prop(INT)
-    a = Operand("array")
-    a_index = Prop(EXPR)
-    a_layout = Prop(_LAYOUT)
-    b = Operand("array")
-    b_index = Prop(EXPR)
-    b_layout = Prop(_LAYOUT)
-    accumulator = Operand("array")
-    index = Prop(EXPR)
-    accumulate = Prop(CONDITION, TRUE)
-
-    @property
-    def participants(self) -> tuple[str, int]:
-        return ("threads", WARPGROUP)
-
-    @property
-    def reads(self) -> Sequence[SSAValue]:
-        return (self.a, self.b, self.accumulator)
-
-    @property
-    def writes(self) -> Sequence[SSAValue]:
-        return (self.accumulator,)
-
-    def verify_(self) -> None:
-        a, b, d = array_of(self.a), array_of(self.b), array_of(self.accumulator)
-        self.check(a.memory == b.memory == "shared", "its operands are in shared memory")
-        self.check(a.dtype is b.dtype and a.dtype in (F16, BF16), "multiplies f16 or bf16")
-        self.check(d.memory == "local" and d.dtype is F32, "accumulates in local f32")
-        self.check(self.n % 8 == 0 and 0 < self.n <= MAX_MMA_N, "n is a multiple of 8, up to 256")
-        for layout in (self.a_layout, self.b_layout):
-            self.check(layout.swizzle in SWIZZLES, "a swizzle spans 32, 64 or 128 bytes")
-            fits = all(x % CHUNK == 0 and 0 <= x < 1 << 18 for x in (layout.leading, layout.stride))
-            self.check(fits, f"a descriptor's offsets are multiples of {CHUNK} bytes, under 2**18")
-
-
-class PinOp(MemoryOp):
-    """Does nothing, but the CUDA compiler moves no access of this local buffer across it.
-
-    That compiler believes a wgmma to be done when it has been issued; and it would rather keep
-    narrow floats widened than widen them twice.
-    """
-
-    name = "kernel.pin"
-    syntax = "$buffer"
-    buffer = Operand("array")
-
-    def verify_(self) -> None:
-        array = array_of(self.buffer)
-        floats = array.dtype is F32 or array.dtype.is_narrow_float
-        self.check(
-            array.memory == "local" and floats, "pins a local buffer of f32 or narrower floats"
-        )
-
-
-class StMatrixOp(Collective, MemoryOp):
-    """A warp stores `count` matrices, each 8 by 8 elements of 16 bits, in shared memory.
-
-    Lane l holds (l // 4, l % 4 * 2 + e) of matrix i in `source[source_index + 2 * i + e]`. Row r of
-    matrix i goes to the 16 aligned bytes at the `target_index` of lane 8 * i + r; that of later
-    lanes is ignored. That index is an ordinary one: nothing swizzles it.
-    """
-
-    name = "kernel.stmatrix"
-    syntax = "$count from $source[$source_index] to $target[$target_index]"
-    count = Prop(INT)
-    source = Operand("array")
-    source_index = Prop(EXPR)
-    target = Operand("array")
-    target_index = Prop(EXPR)
-
-    @property
-    def participants(self) -> tuple[str, int]:
-        return ("threads", WARP)
-
-    @property
-    def reads(self) -> Sequence[SSAValue]:
-        return (self.source,)
-
-    @property
-    def writes(self) -> Sequence[SSAValue]:
-        return (self.target,)
-
-    def verify_(self) -> None:
-        source, target = array_of(self.source), array_of(self.target)
-        self.check((source.memory, target.memory) == ("local", "shared"), "goes local to shared")
-        self.check(source.dtype is target.dtype and source.dtype.size == 2, "moves one 16-bit type")
-        self.check(self.count in (1, 2, 4), "stores 1, 2 or 4 matrices")
 
 
 class SetRegistersOp(Collective):
@@ -422,6 +278,6 @@ class SetRegistersOp(Collective):
 
 OPS: list[type[Op]] = [
     MBarrierInitOp, MBarrierArriveOp, MBarrierWaitOp, FenceOp, TensorMapOp, TmaLoadOp, TmaStoreOp,
-    WgmmaOp, PinOp, StMatrixOp, SetRegistersOp,
+    SetRegistersOp,
 ]  # fmt: skip
 ATTRIBUTES: list[type[Attribute]] = [TensorMapType]

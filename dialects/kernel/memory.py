@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from xdsl.ir import Attribute, SSAValue
 
@@ -14,8 +15,35 @@ from fuser.dialects.op import Op, Operand, Prop, walk
 from fuser.dialects.types import Array, array_of, dtype_of
 
 
+class Access(NamedTuple):
+    """`width` elements from `start` on, where `mask` holds. No start stands for any of them."""
+
+    buffer: SSAValue
+    writes: bool
+    start: Expr | None = None
+    width: int = 1
+    mask: Expr = TRUE
+
+
 class MemoryOp(Op):
-    """An op that touches buffers. Passes learn which from `reads` and `writes`."""
+    """An op that touches buffers. Barriers, fences and allocation follow from what it declares.
+
+    That is at least its `reads` and `writes`, which are then taken to touch those buffers whole.
+    """
+
+    @property
+    def accesses(self) -> Sequence[Access]:
+        return [*(Access(b, False) for b in self.reads), *(Access(b, True) for b in self.writes)]
+
+    @property
+    def queue(self) -> str:
+        """The queue whose `kernel.wait` ends the accesses, if they outlast the op."""
+        return ""
+
+    @property
+    def uses_async_proxy(self) -> bool:
+        """Whether it swizzles its own indices, and needs a proxy fence after ordinary accesses."""
+        return False
 
     @property
     def reads(self) -> Sequence[SSAValue]:
@@ -43,7 +71,7 @@ class AllocOp(Op):
     It holds nothing defined at first, unless it is global and `zeroed`. `allocate-shared` sets the
     byte `offset` of a shared one. A `swizzle` of 32, 64 or 128 bytes is the layout that TMA gives
     that name; `apply-swizzles` works it into the indices of ordinary accesses. `stages` asks
-    `circular-buffer` for that many copies, filled by a warp of their own if `specialized`.
+    for a ring of that many copies, filled by a warp of their own if `specialized`.
     """
 
     name = "kernel.alloc"
@@ -100,6 +128,11 @@ class LoadOp(MemoryOp):
     def reads(self) -> Sequence[SSAValue]:
         return (self.buffer,)
 
+    @property
+    def accesses(self) -> Sequence[Access]:
+        """Those of another block's memory are ordered by whoever emits them."""
+        return [Access(self.buffer, False, self.index, 1, self.mask)] * (self.peer is None)
+
     def verify_(self) -> None:
         self.check(
             self.peer is None or array_of(self.buffer).memory == "shared",
@@ -128,6 +161,10 @@ class StoreOp(MemoryOp):
     def writes(self) -> Sequence[SSAValue]:
         return (self.buffer,)
 
+    @property
+    def accesses(self) -> Sequence[Access]:
+        return [Access(self.buffer, True, self.index)]
+
     def verify_(self) -> None:
         super().verify_()
         dtype = array_of(self.buffer).dtype
@@ -152,6 +189,13 @@ class Transfer(MemoryOp):
     @property
     def writes(self) -> Sequence[SSAValue]:
         return (self.target,)
+
+    @property
+    def accesses(self) -> Sequence[Access]:
+        return [
+            Access(self.source, False, self.source_index, self.width, getattr(self, "mask", TRUE)),
+            Access(self.target, True, self.target_index, self.width),
+        ]
 
     @property
     def bytes(self) -> int:
@@ -217,6 +261,10 @@ class AsyncCopyOp(Transfer):
     name = "kernel.cp_async"
     syntax = "$width from $source[$source_index] to $target[$target_index]{ if $mask}"
     mask = Prop(CONDITION, TRUE)
+
+    @property
+    def queue(self) -> str:
+        return "copy"
 
     def verify_(self) -> None:
         source, target = array_of(self.source), array_of(self.target)

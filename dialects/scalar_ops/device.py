@@ -25,6 +25,7 @@ C_TYPES = {
 
 _INSTRUCTIONS = {
     "ex2_ftz": ("ex2.approx.ftz.f32", "a"),
+    "coarse_tanh": ("tanh.approx.f32", "a"),
     "rcp_ftz": ("rcp.approx.ftz.f32", "a"),
     "rcp": ("rcp.approx.f32", "a"),
     "rsqrt": ("rsqrt.approx.f32", "a"),

@@ -146,6 +146,7 @@ ENTRIES = (
         Bound(6, growth=1.25, flushes=True),
     ),
     _fast("tanh", np.tanh, "fuser_tanh", "tanh({0})", Bound(6)),
+    _fast("coarse_tanh", np.tanh, "fuser_coarse_tanh", "tanh({0})", Bound(2**13, flushes=True)),
     _fast("erf", meanings.erf, "fuser_erf", "erf({0})", Bound(5)),
     _libm("erfc", meanings.erfc, 5),
     _libm("erfinv", meanings.erfinv, 5),

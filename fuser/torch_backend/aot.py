@@ -105,6 +105,11 @@ def always_save(node: Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
+def always_recompute(node: Node) -> None:
+    """Unless the program's own checkpointing has decided."""
+    node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+
+
 def traced_values(module: GraphModule) -> list[Any]:
     """The fake tensors, and other values, that Dynamo saw in its graph."""
     return list(tree_leaves([node.meta.get("example_value") for node in module.graph.nodes]))

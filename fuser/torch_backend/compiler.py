@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fuser.dialects.types import FULL_ALIGNMENT
-from fuser.torch_backend import aot, attention, matmuls, rewrites
+from fuser.torch_backend import aot, attention, chains, matmuls, rewrites
 from fuser.torch_backend.batches import batched
 from fuser.torch_backend.codegen import generate
 from fuser.torch_backend.nodes import op_name, packet, source_line, tensors, value
@@ -34,6 +34,7 @@ def rewrite_whole(module: GraphModule, options: Options) -> None:
     rewrites.sum_one_hot_rows(graph)
     attention.drop_known_masks(graph)
     attention.warn_of_stored_scores(graph)
+    chains.recompute_scores(graph, options)
 
 
 def compile_forward(module: GraphModule, options: Options) -> aot.Boxed:

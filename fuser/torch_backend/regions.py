@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from fuser.torch_backend import aot, matmuls
 from fuser.torch_backend.nodes import aten, packet, prims, size_in_bytes, storage
 from fuser.torch_backend.roles import Role, Roles
+from fuser.torch_backend.rules import Kind, rule_for
 from fuser.torch_backend.slots import Slots
 
 _CHEAP_NAMES = """
@@ -53,6 +54,14 @@ class _Planner:
         }
         """Where in `_order` each node runs. An anchor that a region has taken runs with it."""
         self._stored = set(roles.sources(graph.output_node()))
+        self._chained = {node for nodes in roles.chains for node in nodes}
+        self._formulas: set[Node] = set()
+        """What depends on no input. A chain computes such a mask, so that it knows the mask's shape."""
+        for node in graph.nodes if self._chained else ():
+            rule = rule_for(node.target) if roles.of[node] is Role.FUSED else None
+            plain = rule is not None and rule.kind in (Kind.POINTWISE, Kind.SOURCE)
+            if plain and self._formulas.issuperset(slots.sources[node]) and storage(node) not in slots.updates:
+                self._formulas.add(node)
         self._take_matmuls()
         self._take_writes()
         self.units = self._finish()
@@ -154,6 +163,8 @@ class _Planner:
             root = self._roles.root[node]
             return packet(node) is not aten.select or self._is_computed(root, members)
         if node in members or self._slots.is_constant(node):
+            return True
+        if node in self._formulas and not members.isdisjoint(self._chained):
             return True
         return self._recomputation(node, _RECOMPUTED_DEPTH) < self._traffic(node)
 

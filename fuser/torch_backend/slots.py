@@ -53,6 +53,11 @@ class Slots:
         self._latest: dict[Node, int] = {}
         self._find_windows()
         self._place()
+        for chain in roles.chains:
+            nodes = [node for node in chain if node in self._earliest]
+            slot = min(map(self.slot.__getitem__, nodes))
+            if max(map(self._earliest.__getitem__, nodes)) <= slot:
+                self._move_up(nodes, slot)
         self._pull_up()
 
     def is_constant(self, node: Node) -> bool:

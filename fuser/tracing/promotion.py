@@ -16,6 +16,7 @@ from fuser.dialects.dtypes import BOOL, BY_NUMPY, F16, F32, I64, DType
 from fuser.dialects.index import Expr
 from fuser.dialects.types import Array, array_of
 from fuser.tracing.numbers import Number, Size, compute
+from fuser.tracing.patterns import from_indices
 from fuser.tracing.session import Shape, builder, current
 from fuser.tracing.stand_in import StandIn
 from fuser.tracing.tracer import Tracer
@@ -90,6 +91,8 @@ def _constant(array: NDArray[Any]) -> SSAValue:
         return b.constant(flat[0].item(), dtype, array.shape)
     if dtype.kind != "b" and np.arange(core.size).astype(core.dtype).tobytes() == core.tobytes():
         value = b.reshape(b.cast(b.iota([core.size]), dtype), core.shape)
+    elif formula := from_indices(b, core, dtype):
+        value = formula
     else:
         type = Array.of(core.shape, dtype)
         value = current().pass_constant((type, core.tobytes()), core, type)

@@ -11,6 +11,7 @@ the heuristics, for autotuning.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -26,7 +27,7 @@ from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.alignment import unify_axes
 from fuser.passes.iterdomain.functions import load, save
 from fuser.passes.iterdomain.schedule import Schedule
-from fuser.passes.iterdomain.schedulers import matmul
+from fuser.passes.iterdomain.schedulers import chain, matmul
 from fuser.passes.iterdomain.schedulers.knobs import KNOBS, Knobs
 from fuser.passes.iterdomain.schedulers.pointwise import schedule_pointwise
 from fuser.passes.iterdomain.schedulers.reduction import schedule_reductions
@@ -51,22 +52,27 @@ class AutoSchedule(ModulePass):
         for function in pending:
             schedule = load(function, target_of(op))
             _start_afresh(schedule)
-            complete = _schedule(schedule, KNOBS[self.variant])
+            left = _schedule(schedule, KNOBS[self.variant])
             launches = plan_launches(schedule)
             if len(launches) <= 1:
                 save(function, schedule)
                 continue
-            for later in separate(op, function, schedule, launches)[1:]:
-                if not complete:
-                    later.schedule, later.resident = "", 0
-                    pending.append(later)
+            for at, part in enumerate(separate(op, function, schedule, launches)):
+                if left(at, launches[at]):
+                    part.schedule, part.resident = "", 0
+                    pending.append(part)
 
 
-def _schedule(schedule: Schedule, knobs: Knobs) -> bool:
-    """Says whether the stages of later launches, if there are any, have their schedules too."""
+def _schedule(schedule: Schedule, knobs: Knobs) -> Callable[[int, Sequence[Stage]], bool]:
+    """Gives a test for whether a launch, by its number and stages, still needs a schedule."""
     schedule.author, complete = "automatic", False
-    if any(stage.matmul for stage in schedule.stages) and matmul.accepts(schedule):
-        matmul.schedule_matmul(schedule)
+    multiplies = any(stage.matmul for stage in schedule.stages)
+    if multiplies and matmul.accepts(schedule):
+        matmul.MatmulSchedule()(schedule)
+    elif multiplies and (stream := chain.schedule_chain(schedule, knobs)):
+        schedule.settle()
+        first = stream.firsts[0]
+        return lambda at, stages: first not in stages
     elif schedule.reductions:
         complete = schedule_reductions(schedule, knobs)
     else:
@@ -76,7 +82,7 @@ def _schedule(schedule: Schedule, knobs: Knobs) -> bool:
         for stages in alike.values():
             schedule_pointwise(schedule.fuse(stages), knobs)
     schedule.settle()
-    return complete
+    return lambda at, stages: at > 0 and not complete
 
 
 def _start_afresh(schedule: Schedule) -> None:
@@ -86,6 +92,8 @@ def _start_afresh(schedule: Schedule) -> None:
         for name in (
             "memory",
             "via",
+            "instruction",
+            "delayed",
             "depth",
             "layout",
             "padding",

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from fuser.dialects.index import ONE, ZERO, Expr, Var, loop_var, substitute
-from fuser.dialects.iterdomain.axes import MergeOp, SplitOp, SwizzleOp, Transform
+from fuser.dialects.iterdomain.axes import MergeOp, ReverseOp, SplitOp, SwizzleOp, Transform
 from fuser.dialects.iterdomain.stages import Loop
 from fuser.passes.names import Names
 
@@ -46,6 +46,9 @@ class Axes:
 
     def swizzle(self, a: Var, b: Var) -> Transform:
         return self._derive(SwizzleOp(a, b), new_a=f"{a}s", new_b=f"{b}s")
+
+    def reverse(self, axis: Var) -> Transform:
+        return self._derive(ReverseOp(axis), backwards=f"{axis}r")
 
     def between(self, roots: Iterable[Var], leaves: Iterable[Var]) -> list[Transform]:
         """The transforms that lead from `roots` towards `leaves`, each after those it needs."""

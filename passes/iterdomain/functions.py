@@ -11,7 +11,15 @@ from xdsl.ir import Block, SSAValue
 from fuser.dialects import scalar
 from fuser.dialects.index import Var
 from fuser.dialects.iterdomain.axes import AxisOp, Transform
-from fuser.dialects.iterdomain.stages import FuncOp, ReadOp, StageOp, WriteOp, YieldOp
+from fuser.dialects.iterdomain.stages import (
+    FuncOp,
+    LiveOp,
+    ReadOp,
+    RescaleOp,
+    StageOp,
+    WriteOp,
+    YieldOp,
+)
 from fuser.dialects.op import Op, location, ops_in, set_name
 from fuser.dialects.target import Target, target_of
 from fuser.dialects.tensor.host import Function
@@ -114,6 +122,12 @@ def _load_body(
             case WriteOp():
                 value, target = nodes[op.value], sources[op.target][0]
                 writes.append(values.write(value, target, op.index, op.mask, binds, op.combine))
+            case RescaleOp():
+                nodes[op.result] = values.rescale(nodes[op.term], nodes[op.factor], op.axis)
+            case LiveOp():
+                nodes[op.result] = values.live(
+                    nodes[op.term], nodes[op.first], nodes[op.end], op.axis
+                )
             case YieldOp():
                 yielded = [nodes[value] for value in op.values]
     return yielded, writes
@@ -190,6 +204,10 @@ def _store_body(stage: Stage, sources: dict[Stage, Sequence[SSAValue]]) -> list[
             ops[node] = ReadOp(sources[node.stage][node.detail], node.index, node.mask)
         elif node.op == "write":
             ops[node] = WriteOp(args[0], sources[node.stage][0], node.index, node.mask, node.detail)
+        elif node.op in ("rescale", "live"):
+            ops[node] = (LiveOp if node.op == "live" else RescaleOp)(
+                args[0], node.detail, *args[1:]
+            )
         else:
             ops[node] = scalar_op(node, args)
     last = [YieldOp([ops[node].result for node in stage.values])] if stage.values else []

@@ -6,7 +6,7 @@ from fuser.dialects.index import ONE, TRUE, ZERO, Expr, Var, all_of, less, row_m
 from fuser.dialects.iterdomain.axes import SplitOp
 from fuser.dialects.iterdomain.stages import PARALLEL_KINDS
 from fuser.dialects.kernel.control import Launch, extent_of
-from fuser.passes.iterdomain import axes
+from fuser.passes.iterdomain import axes, tensor_cores
 from fuser.passes.iterdomain.launch import dimensions
 from fuser.passes.iterdomain.stage import Stage
 from fuser.passes.iterdomain.values import Value
@@ -75,13 +75,21 @@ def reads_own_point(read: Value) -> bool:
     return read.mask is TRUE and read.index == read.stage.keeps
 
 
+def is_operand(stage: Stage) -> bool:
+    """Whether the tensor cores read what this stage computes."""
+    products = (other for other in stage.schedule.stages if tensor_cores.multiplies(other))
+    return not stage.reducers and any(stage in product.producers for product in products)
+
+
 def fills(stage: Stage, axis: Var) -> bool:
     """Whether `axis` out of range means only that there is no source, while the buffer has room.
 
-    That is so for a copy; and for what stmatrix stores, since no thread can stay out of that.
+    That is so for a copy; and for what stmatrix stores or the tensor cores read, since no thread
+    can stay out of those.
     """
     by_warp = any(kind == "matrix" for _, kind in stage.loops)
-    if stage.memory != "shared" or not (stage.is_copy or by_warp) or not stage.values:
+    whole = stage.memory == "shared" and (stage.is_copy or by_warp)
+    if not stage.values or not (whole or is_operand(stage)):
         return False
     if whole_vectors(stage) is not None:  # Past the end of a row it holds the next, not zeros.
         return False

@@ -48,7 +48,7 @@ def _guards(stage: Stage, launch: Launch, zeros: Zeros) -> list[Var]:
     uneven = [split for split in splits if split.status not in ("even", "checked")]
     harmless = {split for split in uneven if _is_harmless(stage, split, zeros)}
     filled = {split for split in uneven if guards.fills(stage, split.axis)}
-    zeros[stage] = filled | harmless if stage.is_copy else set()
+    zeros[stage] = filled | harmless if stage.is_copy or guards.is_operand(stage) else set()
     tested = [split for split in uneven if split not in harmless]
     # If i = outer * f + inner is in range, so is outer; unless one test fills and the other skips.
     # An outer axis of extent 1 is folded out of i, so i says nothing about it.

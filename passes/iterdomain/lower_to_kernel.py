@@ -2,7 +2,8 @@
 
 Axes become loops or launch variables, stages become buffers, and each read is proved to find its
 value. Guards stand as far out as a stage's own loops allow. A reduction is cleared before its
-loops, and after them combined across the threads, the cluster and the grid that it spans.
+loops, and after them combined across the threads, the cluster and the grid that it spans. A stage
+with `mma` or `matrix` axes becomes that tile instruction.
 
     %s = iterdomain.stage "s" over [r] keeps []         kernel.store %zero to %s[0]
         reduce [sum] loops [ro, ri: TIDx] guard [r]     kernel.for ro < 4 {
@@ -13,7 +14,8 @@ loops, and after them combined across the threads, the cluster and the grid that
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -21,11 +23,25 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
-from fuser.dialects.index import ONE, TRUE, Expr, Var, all_of, bounded, equal, less, substitute
+from fuser.dialects.index import (
+    ONE,
+    TRUE,
+    Expr,
+    Var,
+    all_of,
+    bounded,
+    equal,
+    less,
+    loop_var,
+    maximum,
+    minimum,
+    substitute,
+)
 from fuser.dialects.iterdomain.axes import SplitOp
 from fuser.dialects.iterdomain.stages import BLOCK_KINDS, THREAD_KINDS, FuncOp
 from fuser.dialects.kernel import control
-from fuser.dialects.kernel.control import RequireOp, extent_of
+from fuser.dialects.kernel.control import LetOp, RequireOp, extent_of
+from fuser.dialects.kernel.instructions import STMATRIX
 from fuser.dialects.kernel.sync import CombineOp
 from fuser.dialects.op import Op, set_name, walk
 from fuser.dialects.reducers import partition
@@ -35,11 +51,15 @@ from fuser.passes.iterdomain.analyze_non_divisible_splits import complaint, even
 from fuser.passes.iterdomain.assertions import assert_checks
 from fuser.passes.iterdomain.functions import replace_function, schedules, stage_ops
 from fuser.passes.iterdomain.launch import dimensions, launch_of
+from fuser.passes.iterdomain.matrix_stores import MatrixStore
 from fuser.passes.iterdomain.nesting import Nest, Nesting
+from fuser.passes.iterdomain.products import ProductStatement
 from fuser.passes.iterdomain.schedule import Schedule
 from fuser.passes.iterdomain.stage import Stage
 from fuser.passes.iterdomain.statement import Statement
 from fuser.passes.iterdomain.storage import Storage
+from fuser.passes.iterdomain.tensor_cores import instruction_of, multiplies
+from fuser.passes.iterdomain.values import notes_on
 from fuser.passes.kernel.common.edits import detached
 from fuser.passes.kernel.emitter import Emitter
 
@@ -122,21 +142,67 @@ class _Lowering:
             for stage in nest.stages:
                 if level and len(self.nesting.shared[stage]) == level:
                     self._confine(stage)
-            sums = [s for s in nest.stages if s.reducers and len(self.nesting.shared[s]) == level]
+            sums = [s for s in nest.stages if s.reducers and self._start(s) == level]
             for stage in sums:
-                self._clear(stage)
+                if not self._overwrites(stage):
+                    self._clear(stage)
             if nest.loop:
                 idle = self._idle_turns(nest, level)
-                with self.emit.loop(*nest.loop), self.emit.when(all_of(idle.values())):
+                with self._loop(nest, level), self.emit.when(all_of(idle.values())):
                     self._emit_nests(nest.children, level + 1, (*tested, *idle))
             else:
                 self._emit_stage(nest.stages[0], level, tested)
             for stage in sums:
                 self._combine(stage, in_scope)
 
+    def _start(self, stage: Stage) -> int:
+        """How many loops lie around the place where a reduction starts afresh."""
+        shared = self.nesting.shared[stage]
+        if stage.running is None or stage.running.hi == 0:
+            return len(shared)
+        if (
+            shared[-1:] != [stage.running]
+            or self.nesting.loops[stage][len(shared) - 1].kind != "serial"
+        ):
+            problem = "runs along this axis, so that must be the innermost loop that it shares"
+            raise stage.error(f"{problem}, and serial; inline it just inside", stage.running)
+        return len(shared) - 1
+
+    def _overwrites(self, stage: Stage) -> bool:
+        """Whether a product is one batch of instructions, of which the first ignores the old sums."""
+        if not multiplies(stage) or not instruction_of(stage).can_overwrite or stage.guards:
+            return False
+        own = self.nesting.loops[stage][len(self.nesting.shared[stage]) :]
+        unrolled = all(kind in ("unroll", "mma") for _, kind in own)
+        inlined = any(
+            len(self.nesting.shared[p]) > len(self.nesting.shared[stage]) for p in stage.producers
+        )
+        return unrolled and not inlined and not any(map(notes_on, stage.values))
+
+    @contextlib.contextmanager
+    def _loop(self, nest: Nest, level: int) -> Iterator[None]:
+        """Opens the loop of a nest: over its live range, if all that outlast it agree on one."""
+        assert nest.loop is not None
+        emit, axis = self.emit, nest.loop.axis
+        lasting = [s for s in nest.stages if len(self.nesting.shared[s]) <= level or s.writes]
+        notes = [notes_on(v).get("live") for s in lasting for v in (*s.values, *s.writes)]
+        ranges = {note.args[1:] if note and note.detail is axis else None for note in notes}
+        bounds = ranges.pop() if len(ranges) == 1 else None
+        if bounds is None:
+            with emit.loop(*nest.loop):
+                yield
+            return
+        statement = Statement(lasting[0], emit, self.launch, self.buffers, self.storage)
+        first, end = (statement.as_index(bound, 0, axis.hi + 1) for bound in bounds)
+        count = maximum(minimum(end, nest.loop.extent) - first, 0)
+        step = loop_var(emit.names.fresh(f"{axis}.step"), count)
+        with emit.loop(step, nest.loop.kind):
+            emit.add(LetOp(axis, minimum(first + step, axis.hi)))
+            yield
+
     def _confine(self, stage: Stage) -> None:
-        """Moves a shared alloc into the current loop, so that others may use its bytes in there."""
-        if stage.memory == "shared" and stage.buffers == 1:
+        """Moves an alloc into the current loop, so that others may use its bytes in there."""
+        if (stage.memory == "shared" and stage.buffers == 1) or self._overwrites(stage):
             for buffer in self.buffers.get(stage, ()):
                 assert isinstance(buffer.owner, Op)
                 self.emit.block.add_op(detached(buffer.owner))
@@ -172,7 +238,10 @@ class _Lowering:
             owners, valid = [kind for kind in owners if kind not in kinds], less(0, flag)
         owns = all_of(equal(self.dimensions[k], 0) for k in owners if k in self.dimensions)
         self.emit.location = self.locations[stage]
-        statement = Statement(stage, self.emit, self.launch, self.buffers, self.storage, tested)
+        kind = _statement_for(stage)
+        statement = kind(stage, self.emit, self.launch, self.buffers, self.storage, tested)
+        if isinstance(statement, ProductStatement):
+            statement.overwrites = self._overwrites(stage)
         statement.emit_loops(self.nesting.loops[stage][level:], valid, owns)
 
     def _clear(self, stage: Stage) -> None:
@@ -181,7 +250,7 @@ class _Lowering:
             parts = partition(stage.reducers, stage.dtypes)
             numbers = [number for reducer, dtypes in parts for number in reducer.identity(dtypes)]
             identity = list(map(self.emit.constant, numbers, stage.dtypes))
-            self.emit.store(identity, self.buffers[stage], n)
+            self.emit.store(identity, self.buffers[stage][: len(identity)], n)
 
     def _combine(self, stage: Stage, in_scope: set[Stage]) -> None:
         self.emit.location = self.locations[stage]
@@ -238,6 +307,13 @@ class _Lowering:
         for consumer in found:
             found += [other for other in self.nesting.consumers[consumer] if other not in found]
         return found
+
+
+def _statement_for(stage: Stage) -> type[Statement]:
+    if multiplies(stage):
+        return ProductStatement
+    by_warps = any(kind == "matrix" for _, kind in stage.loops) and stage.memory == "shared"
+    return MatrixStore if by_warps and STMATRIX.runs_on(stage.schedule.target) else Statement
 
 
 def _spanned(stage: Stage) -> list[str]:

@@ -6,6 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from numbers import Integral
 
+from fuser.dialects.dtypes import DType
+from fuser.dialects.kernel.control import extent_of
+from fuser.dialects.types import Array
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import ONE, ZERO, Var
 from fuser.dialects.iterdomain.axes import Transform
@@ -115,6 +118,12 @@ class Schedule:
         for stage in self.stages:
             stage.depth = MOST
 
+    def set_resident(self, blocks: int) -> None:
+        """Limits each thread's registers, so that this many blocks fit on a multiprocessor."""
+        if not isinstance(blocks, Integral) or blocks < 0:
+            raise ScheduleError(f"set_resident takes a count of blocks, not {blocks!r}")
+        self.resident = int(blocks)
+
     # For passes and the automatic schedulers.
 
     def copy(self) -> Schedule:
@@ -163,6 +172,12 @@ class Schedule:
             at = self.stages.index(after) + 1 if after.array is None else 0
         self.stages.insert(at, stage)
         return stage
+
+    def add_temporary(self, label: str, axes: Sequence[Var], dtype: DType) -> Stage:
+        """A new array in global memory, which one launch can write and a later one read."""
+        array = Array.of([extent_of(axis) for axis in axes], dtype)
+        self.arguments.append(temporary := Stage(self, label, (), (), (), array=array, is_temporary=True))
+        return temporary
 
     def fuse(self, stages: Sequence[Stage]) -> Stage:
         """Makes one stage of independent ones over one domain, so that they share their work.

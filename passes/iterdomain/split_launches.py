@@ -144,10 +144,8 @@ def _write_later(writer: Stage) -> None:
 
 
 def _materialize(stage: Stage) -> None:
-    schedule, shape = stage.schedule, [extent_of(axis) for axis in stage.keeps]
-    arrays = [
-        Stage(schedule, stage.label, (), (), (), array=Array.of(shape, d)) for d in stage.dtypes
-    ]
+    schedule = stage.schedule
+    arrays = [schedule.add_temporary(stage.label, stage.keeps, dtype) for dtype in stage.dtypes]
     for reader in schedule.consumers(stage):
         reader.rewrite(
             lambda v: v.with_(source=arrays[v.detail], detail=0) if v.source is stage else v
@@ -155,7 +153,6 @@ def _materialize(stage: Stage) -> None:
     stores = (values.write(v, a, stage.keeps) for v, a in zip(stage.values, arrays, strict=True))
     stage.values, stage.writes = (), [*stage.writes, *stores]
     stage.memory, stage.depth, stage.layout, stage.buffers = "local", 0, (), 1
-    schedule.arguments += arrays
 
 
 def separate(

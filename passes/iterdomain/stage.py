@@ -23,7 +23,7 @@ from fuser.dialects.iterdomain.stages import (
 )
 from fuser.dialects.limits import MAX_STAGES
 from fuser.dialects.types import Array
-from fuser.passes.iterdomain import axes, values
+from fuser.passes.iterdomain import axes, tensor_cores, values
 from fuser.passes.iterdomain.values import Value
 
 if TYPE_CHECKING:
@@ -50,6 +50,9 @@ class Stage:
     writes: Sequence[Value] = ()
     reducers: tuple[str, ...] = ()
     matmul: bool = False
+    instruction: str = ""
+    running: Var | None = None
+    delayed: bool = False
     memory: str = "local"
     via: str = ""
     depth: int = 0
@@ -63,6 +66,7 @@ class Stage:
     guards: tuple[Var, ...] = ()
     owners: tuple[str, ...] = ()
     array: Array | None = None
+    is_temporary: bool = False
     finisher: Stage | None = None
     where: str = ""
     _reads: tuple[tuple[Value, ...], list[Value]] = field(default=((), []), init=False)
@@ -105,6 +109,11 @@ class Stage:
         self.loops = tuple(new.get(at, loop) for at, loop in enumerate(self.loops))
         return self
 
+    def reverse(self, axis: int) -> Stage:
+        """Walks an axis from its end, so that the blocks with most work can start first."""
+        at = self._free_axis(axis, "reversed")
+        return self._replace_loops(at, 1, self.schedule.axes.reverse(self.loops[at].axis))
+
     def reorder(self, order: Sequence[int]) -> Stage:
         """Puts the axes in `order`, which reads like that of `np.transpose`."""
         places = self._positions(order, "reorder")
@@ -145,10 +154,10 @@ class Stage:
         return self
 
     def circular_buffer(self, stages: int, warp_specialized: bool = False) -> Stage:
-        """Computes this stage `stages - 1` turns ahead in the innermost loop that it shares."""
+        """Computes this stage `stages - 1` steps ahead in the innermost loop that it shares."""
         if not self.values or self.reducers:
             raise self.error("cannot be a circular buffer; use cache_after, and buffer the cache")
-        if not isinstance(stages, Integral) or not 2 <= stages <= MAX_STAGES:
+        if not isinstance(stages, Integral) or not 2 - warp_specialized <= stages <= MAX_STAGES:
             raise self.error(f"a circular buffer has 2 to {MAX_STAGES} stages, not {stages!r}")
         self.buffers, self.specialized = int(stages), warp_specialized
         return self
@@ -158,6 +167,60 @@ class Stage:
         if not self.reducers:
             raise self.error(f"is no reduction; serialize one with a reduced axis on {BLOCK_KINDS}")
         self.serial = True
+        return self
+
+    def inline(self, depth: int) -> Stage:
+        """Computes this stage inside its first `depth` loops, as far as its consumers share them."""
+        if not isinstance(depth, Integral) or not 0 <= depth <= len(self.loops):
+            raise self.error(f"has no depth {depth!r}; use 0 to {len(self.loops)}")
+        self.depth = int(depth)
+        return self
+
+    def reset_loops(self) -> Stage:
+        """Undoes all transforms and bindings of this stage's axes."""
+        self.loops = tuple(map(Loop, self.domain))
+        return self
+
+    def copy_via(self, via: str | None) -> Stage:
+        """Says which instruction moves a copy to or from shared memory; None for ordinary ones."""
+        self._choose("way to copy", via, (None, *VIAS))
+        self.via = via or ""
+        return self
+
+    def run_later(self, launches: int = 1) -> Stage:
+        """Leaves this stage until that many launches of its fusion are over."""
+        self.launch = max(operator.index(launches), 0)
+        return self
+
+    def use_tensor_cores(self, instruction: str | None = None) -> Stage:
+        """Makes the last three axes the rows, columns and K that a warp or warpgroup multiplies.
+
+        This binds TIDx and TIDy. With no `instruction`, it takes the target's fastest.
+        """
+        tensor_cores.use_tensor_cores(self, instruction)
+        return self
+
+    def delay(self) -> Stage:
+        """Runs this product a step late, so that it overlaps the work after the loop's first one."""
+        if not self.matmul:
+            raise self.error("is no product, and only those run in the background")
+        self.delayed = True
+        return self
+
+    def hold_as_accumulator(self, instruction: str | None = None, stmatrix: bool = False) -> Stage:
+        """Spreads the last two axes over threads as the rows and columns of a product are.
+
+        With `stmatrix`, values of 16 bits go to shared memory by that instruction.
+        """
+        tensor_cores.hold_as_accumulator(self, instruction, stmatrix)
+        return self
+
+    def set_tile_layout(self) -> Stage:
+        """Stores the last two axes, the contiguous one last, in the panels that tensor cores read.
+
+        They become three: the panel, the row, and the column in the panel.
+        """
+        tensor_cores.set_tile_layout(self)
         return self
 
     # Primitives that return a new stage.
@@ -205,7 +268,9 @@ class Stage:
 
     @property
     def dtypes(self) -> list[DType]:
-        return [v.dtype for v in self.values] if self.array is None else [self.array.dtype]
+        if self.array is not None:
+            return [self.array.dtype]
+        return [v.dtype for v in self.values] * (1 if self.running is None else 2)
 
     @property
     def reads(self) -> list[Value]:
@@ -281,7 +346,7 @@ class Stage:
 
     def follow(self, reduction: Stage) -> None:
         """Runs in the kept loops of `reduction`, as soon as each result is there."""
-        plain = dict.fromkeys(("bulk", "mma", "matrix"), "unroll")
+        plain = dict.fromkeys(("bulk", "matrix"), "unroll")
         self.loops = tuple(Loop(axis, plain.get(kind, kind)) for axis, kind in reduction.kept_loops)
         self.depth = reduction.depth
         if self.depth < MOST:
@@ -368,6 +433,7 @@ class Stage:
         early = self.schedule.add_stage(label, self.domain, computed, before=self)
         early.keeps, early.loops, early.where = keeps, self.loops, self.where
         early.reducers, early.matmul, self.matmul = self.reducers, self.matmul, False
+        early.instruction, self.instruction = self.instruction, ""
         if self.values:
             early.writes, self.values, self.writes = self.writes, early.read_all(), ()
         else:

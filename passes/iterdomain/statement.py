@@ -15,6 +15,9 @@ from fuser.dialects.index import (
     all_of,
     bounded,
     conjuncts,
+    const,
+    maximum,
+    minimum,
     stride_of,
     substitute,
     total,
@@ -24,13 +27,14 @@ from fuser.dialects.iterdomain.stages import Loop
 from fuser.dialects.kernel.control import Launch, extent_of
 from fuser.dialects.kernel.memory import AtomicOp, LoadOp, StoreOp
 from fuser.dialects.reducers import partition
-from fuser.dialects.scalar import BindOp
+from fuser.dialects.scalar import BindOp, TestOp
 from fuser.passes.iterdomain import guards, values
 from fuser.passes.iterdomain.functions import scalar_op
 from fuser.passes.iterdomain.launch import dimensions
+from fuser.passes.iterdomain.nesting import real_loops
 from fuser.passes.iterdomain.stage import Stage
 from fuser.passes.iterdomain.storage import Storage
-from fuser.passes.iterdomain.values import Value
+from fuser.passes.iterdomain.values import Value, term_of
 from fuser.passes.kernel.emitter import Emitter
 
 
@@ -48,14 +52,14 @@ class Statement:
     ) -> None:
         """The guards of the axes `tested` are known to hold."""
         self.stage, self.emit, self.buffers, self.storage = stage, emit, buffers, storage
-        self.axes = stage.axis_values()
+        self.launch, self.axes = launch, stage.axis_values()
         variables = dimensions(launch)
         self.names: dict[Var, Expr] = {a: variables[kind] for kind, a in stage.bindings.items()}
         untested = [axis for axis in stage.guards if axis not in tested]
-        tests = {a: self._named(guards.in_range(stage, a, launch)) for a in untested}
+        tests = {a: self.named(guards.in_range(stage, a, launch)) for a in untested}
         self.has_source = all_of(test for a, test in tests.items() if guards.fills(stage, a))
         if (within := guards.source_test(stage)) is not None:
-            self.has_source = self._named(within)
+            self.has_source = self.named(within)
         self.in_range = all_of(test for a, test in tests.items() if not guards.fills(stage, a))
         self.results: dict[Value, SSAValue] = {}
 
@@ -63,26 +67,70 @@ class Statement:
         """Runs the stage where its operands are `valid`, and writes where this thread `owns`."""
         stage = self.stage
         private = bool(stage.values) and (stage.memory == "local" or bool(stage.writes))
-        tests = list(conjuncts(all_of([self.in_range, valid, TRUE if private else owns])))
+        tests, loops = self.tests(valid, TRUE if private else owns), _plain(loops, stage)
+        self.rescale(loops, tests)
         if tile := self._tile(loops):
             inner = [test for test in tests if any(loop.axis in test.vars for loop in tile)]
             outer = [loop for loop in loops if loop not in tile]
-            with self._nest(outer, [test for test in tests if test not in inner]):
+            with self.nest(outer, [test for test in tests if test not in inner]):
                 self._accumulate_tile(tile, inner)
             return
-        with self._nest(loops, tests):
+        with self.nest(loops, tests):
             if stage.reducers:
                 self._accumulate()
             elif stage.values:
-                pairs = zip(self._compute(stage.values), self.buffers[stage], strict=True)
-                for value, buffer in pairs:
-                    self._store(value, buffer, self._own_index(), stage.via)
-            self._compute([arg for write in stage.writes for arg in write.args])
+                results = [self.filled(value) for value in stage.values]
+                for value, buffer in zip(results, self.buffers[stage], strict=True):
+                    self._store(value, buffer, self.own_index(), stage.via)
+            self.compute([arg for write in stage.writes for arg in write.args])
             for write in stage.writes:
                 self._write(write, owns if private else TRUE)
 
+    def tests(self, *more: Expr) -> list[Expr]:
+        """The conditions under which the stage runs."""
+        return list(conjuncts(all_of([self.in_range, *more])))
+
+    def filled(self, value: Value) -> SSAValue:
+        """A value of the stage. What is computed for the tensor cores is 0 where it has no source."""
+        if self.has_source is TRUE or self.stage.is_copy or not guards.is_operand(self.stage):
+            return self.compute([value])[0]
+        wide = value.args[0] if value.op == "cast" else value
+        inside = self.emit.add(TestOp(self.has_source)).result
+        chosen = self.emit.apply("where", inside, *self.compute([wide]), 0)
+        return chosen if wide is value else self.emit.cast(chosen, value.dtype)
+
+    def as_index(self, value: Value, lo: int, hi: int) -> Expr:
+        """An integer value as an index expression, clamped to [lo, hi]."""
+        if value.op == "constant" or (value.op == "index" and not value.binds):
+            e = self._lowered(value.index[0]) if value.index else const(value.detail)
+            return minimum(maximum(e, lo), hi)
+        clamped = self.emit.apply("min", self.emit.apply("max", *self.compute([value]), lo), hi)
+        return self.emit.add(BindOp(clamped, bounded(self.emit.names.fresh("bound"), lo, hi))).var
+
+    def rescale(self, loops: Sequence[Loop], tests: Sequence[Expr]) -> None:
+        """Multiplies the sums that ask for it by their factors. `loops` are those of one step."""
+        stage, emit = self.stage, self.emit
+        for value, buffer in zip(stage.values, self.buffers.get(stage, ()), strict=False):
+            if (note := values.notes_on(value).get("rescale")) is None:
+                continue
+            kept, real = stage.kept_axes, real_loops(stage)
+            outside = [axis for axis, _ in real[: len(real) - len(loops)] if axis not in kept]
+            if outside != [note.detail] * (note.detail.hi > 0) or set(stage.reducers) != {"sum"}:
+                raise stage.error(
+                    "is rescaled along this axis, so it must be a sum that shares this reduced "
+                    "loop and no other with its factor; inline the factor just inside it",
+                    note.detail,
+                )
+            own = [Loop(axis, "unroll") for axis, _ in loops if axis in kept]
+            summed = [axis for axis, _ in loops if axis not in kept]
+            with self.nest(own, [test for test in tests if test.vars.isdisjoint(summed)]):
+                old = emit.load([buffer], self.own_index())
+                new = emit.apply("mul", *old, *self.compute(note.args[1:]))
+                emit.store([new], [buffer], self.own_index())
+            self.results = {}
+
     @contextlib.contextmanager
-    def _nest(self, loops: Sequence[Loop], tests: Sequence[Expr]) -> Iterator[None]:
+    def nest(self, loops: Sequence[Loop], tests: Sequence[Expr]) -> Iterator[None]:
         """Opens `loops`, with each test just inside the last one that it depends on."""
         with contextlib.ExitStack() as stack:
             for at in range(len(loops) + 1):
@@ -94,16 +142,16 @@ class Statement:
                     stack.enter_context(self.emit.loop(*loops[at]))
             yield
 
-    def _named(self, e: Expr) -> Expr:
+    def named(self, e: Expr) -> Expr:
         return substitute(e, self.names)
 
     def _lowered(self, e: Expr) -> Expr:
-        return self._named(substitute(e, self.axes))
+        return self.named(substitute(e, self.axes))
 
-    def _own_index(self) -> Expr:
-        return self._named(self.storage[self.stage].index(self.axes))
+    def own_index(self) -> Expr:
+        return self.named(self.storage[self.stage].index(self.axes))
 
-    def _compute(self, roots: Sequence[Value]) -> list[SSAValue]:
+    def compute(self, roots: Sequence[Value]) -> list[SSAValue]:
         results = self.results
         for node in values.postorder(roots):
             if node in results:
@@ -129,7 +177,7 @@ class Statement:
         if self.has_source is not TRUE and not self._is_defined_throughout(read):
             mask = all_of([mask, self.has_source])
         if source.array is None:
-            index = self._named(self.storage[source].locate(self.stage, read))
+            index = self.named(self.storage[source].locate(self.stage, read))
             return self.emit.add(LoadOp(buffer, index, mask)).result
         return self.emit.add(LoadOp(buffer, self._address(read), mask)).result
 
@@ -188,15 +236,20 @@ class Statement:
                 self._store(value, buffer, index, "tma" if self.stage.via == "tma" else "")
 
     def _accumulate(self) -> None:
-        stage, emit, index = self.stage, self.emit, self._own_index()
-        buffers = self.buffers[stage]
-        for reducer, places in partition(stage.reducers, range(len(buffers))):
-            terms, own = [stage.values[at] for at in places], [buffers[at] for at in places]
+        stage, emit, index = self.stage, self.emit, self.own_index()
+        buffers, count = self.buffers[stage], len(stage.values)
+        if stage.running is not None:
+            emit.store(emit.load(buffers[:count], index), buffers[count:], index)
+        for reducer, places in partition(stage.reducers, range(count)):
+            terms, own = (
+                [term_of(stage.values[at]) for at in places],
+                [buffers[at] for at in places],
+            )
             term = terms[0]
             if reducer.name == "sum" and term.detail == "mul" and term.dtype.kind == "f":
-                new = [emit.apply("fma", *self._compute(term.args), *emit.load(own, index))]
+                new = [emit.apply("fma", *self.compute(term.args), *emit.load(own, index))]
             else:
-                state = self._compute(terms)
+                state = self.compute(terms)
                 new = emit.merge_pair([reducer.name], emit.load(own, index), state)
             emit.store(new, own, index)
 
@@ -210,15 +263,29 @@ class Statement:
         return [loop for loop in inner if loop.axis not in kept]
 
     def _accumulate_tile(self, tile: Sequence[Loop], tests: Sequence[Expr]) -> None:
-        stage, emit, index = self.stage, self.emit, self._own_index()
+        stage, emit, index = self.stage, self.emit, self.own_index()
         buffers = self.buffers[stage]
         for reducer, places in partition(stage.reducers, range(len(buffers))):
-            terms, own = [stage.values[at] for at in places], [buffers[at] for at in places]
+            terms, own = (
+                [term_of(stage.values[at]) for at in places],
+                [buffers[at] for at in places],
+            )
 
             @contextlib.contextmanager
             def elements(terms: list[Value] = terms) -> Iterator[Sequence[SSAValue]]:
                 self.results = {}
-                with self._nest(tile, tests):
-                    yield self._compute(terms)
+                with self.nest(tile, tests):
+                    yield self.compute(terms)
 
             emit.store(emit.merge_many([reducer.name], emit.load(own, index), elements), own, index)
+
+
+def _plain(loops: Sequence[Loop], stage: Stage) -> list[Loop]:
+    """Axes of a tile instruction that the stage does not run on are unrolled, the last as a vector."""
+    last = "unroll" if stage.reducers else "vectorize"
+    return [
+        Loop(loop.axis, last if loop is loops[-1] else "unroll")
+        if loop.kind in ("mma", "matrix")
+        else loop
+        for loop in loops
+    ]

@@ -81,12 +81,25 @@ class Storage:
 
     def locate(self, reader: Stage, read: Value) -> Expr:
         """The index of `read` in the buffer. Raises ScheduleError if it may lie in another's."""
-        found = coordinates(reader, read)
-        for axis, kind in self.fixed:
-            own = reader.bindings.get(kind) if kind in PARALLEL_KINDS else axis
-            if found[axis] is not own:
-                raise self.stage.error(self._explain(reader, axis, kind, found[axis]), axis)
-        return self.index(found)
+        index, holders = self.locate_anywhere(reader, read)
+        for kind, needed in holders.items():
+            self._require_own(reader, Loop(self.stage.bindings[kind], kind), needed)
+        return index
+
+    def locate_anywhere(self, reader: Stage, read: Value) -> tuple[Expr, dict[str, Expr]]:
+        """The same for any thread's registers, with that thread's index in each dimension."""
+        found, holders = coordinates(reader, read), {}
+        for loop in self.fixed:
+            if loop.kind in THREAD_KINDS:
+                holders[loop.kind] = found[loop.axis]
+            else:
+                self._require_own(reader, loop, found[loop.axis])
+        return self.index(found), holders
+
+    def _require_own(self, reader: Stage, loop: Loop, needed: Expr) -> None:
+        axis, kind = loop
+        if needed is not (reader.bindings.get(kind) if kind in PARALLEL_KINDS else axis):
+            raise self.stage.error(self._explain(reader, axis, kind, needed), axis)
 
     def _explain(self, reader: Stage, axis: Var, kind: str, needed: Expr) -> str:
         wants = f'stage "{reader.label}" reads it at {axis} = {needed}'

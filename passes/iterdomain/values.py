@@ -30,6 +30,8 @@ class Value:
     bind       no value: it lets expressions use `args[0]` as the variable `detail`
     read       value number `detail` of `source` at `index`, where `mask` holds
     write      no value: stores `args[0]` likewise in the argument `source`, combining by `detail`
+    rescale    the term `args[0]` of a sum that `args[1]` multiplies at each step of axis `detail`
+    live       the term `args[0]`, needed only from `args[1]` to `args[2]` along axis `detail`
 
     The binds that a node's expressions use are its last `args`.
     """
@@ -104,6 +106,24 @@ def write(
     combine: str = "",
 ) -> Value:
     return intern(Value("write", value.dtype, (value, *binds), combine, tuple(at), mask, target))
+
+
+def rescale(term: Value, factor: Value, axis: Var) -> Value:
+    return intern(Value("rescale", term.dtype, (term, factor), axis))
+
+
+def live(term: Value, first: Value, end: Value, axis: Var) -> Value:
+    return intern(Value("live", term.dtype, (term, first, end), axis))
+
+
+def notes_on(value: Value) -> dict[str, Value]:
+    """The `rescale` and `live` nodes around a reduction's term."""
+    return {value.op: value, **notes_on(value.args[0])} if value.op in ("rescale", "live") else {}
+
+
+def term_of(value: Value) -> Value:
+    """A reduction's term, without those."""
+    return term_of(value.args[0]) if value.op in ("rescale", "live") else value
 
 
 def postorder(roots: Iterable[Value]) -> list[Value]:

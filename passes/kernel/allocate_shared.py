@@ -21,13 +21,13 @@ from xdsl.passes import ModulePass
 
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.kernel.control import ForOp, FuncOp
-from fuser.dialects.kernel.hopper import CHUNK, LINE, TmaOp, WgmmaOp
-from fuser.dialects.kernel.memory import AllocOp, AsyncCopyOp, LoadOp
+from fuser.dialects.kernel.hopper import CHUNK, LINE, TmaOp
+from fuser.dialects.kernel.memory import AllocOp, LoadOp, MemoryOp
 from fuser.dialects.kernel.sync import WaitOp
+from fuser.dialects.kernel.uniformity import Uniformity
 from fuser.dialects.navigation import ancestors, users
 from fuser.dialects.op import Op, walk
 from fuser.dialects.target import Target, target_of
-from fuser.passes.kernel.common.divergence import Divergence
 from fuser.passes.kernel.common.edits import has_own_synchronisation, label
 
 WORTH_A_BARRIER = 1024
@@ -91,7 +91,7 @@ class _Lives:
         self.number = {op: at for at, op in enumerate(walk(func, Op))}
         self.always: Span = (0, len(self.number))
         self.waits = [wait for wait in walk(func, WaitOp) if not wait.pending]
-        self.divergence = Divergence(func)
+        self.uniformity = Uniformity(func)
 
     def of(self, alloc: AllocOp) -> Span:
         if has_own_synchronisation(alloc.result):
@@ -107,9 +107,9 @@ class _Lives:
 
     def _end(self, user: Op) -> Op | None:
         """The op by which `user` is surely done."""
-        if not isinstance(user, AsyncCopyOp | WgmmaOp):
+        if not isinstance(user, MemoryOp) or not user.queue:
             return user
-        queue, around = "copy" if isinstance(user, AsyncCopyOp) else "mma", [user, *ancestors(user)]
+        queue, around = user.queue, [user, *ancestors(user)]
         blocks = [op.parent for op in around]
         later = (wait for wait in self.waits if self.number[wait] > self.number[user])
         return next((wait for wait in later if wait.queue == queue and wait.parent in blocks), None)
@@ -117,7 +117,7 @@ class _Lives:
     def _span(self, op: Op, scope: set[Op]) -> Span:
         """No barrier can stand where threads diverge, so no bytes change hands there."""
         for outer in ancestors(op):
-            if self.divergence.diverges(outer) or (isinstance(outer, ForOp) and outer not in scope):
+            if self.uniformity.diverges(outer) or (isinstance(outer, ForOp) and outer not in scope):
                 op = outer
         last = op
         while inner := [r.block.last_op for r in last.regions if r.block.last_op is not None]:

@@ -18,8 +18,8 @@ from xdsl.passes import ModulePass
 
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import divides
-from fuser.dialects.kernel.hopper import TmaOp, WgmmaOp, swizzled
-from fuser.dialects.kernel.memory import AllocOp
+from fuser.dialects.kernel.hopper import swizzled
+from fuser.dialects.kernel.memory import AllocOp, MemoryOp
 from fuser.dialects.navigation import reindex, users
 from fuser.dialects.op import walk
 
@@ -42,5 +42,5 @@ class ApplySwizzles(ModulePass):
                 )
             move = functools.partial(swizzled, swizzle=alloc.swizzle, dtype=array.dtype)
             for user in users(alloc.result):
-                if not isinstance(user, TmaOp | WgmmaOp):
+                if isinstance(user, MemoryOp) and not user.uses_async_proxy:
                     reindex(user, alloc.result, move)

@@ -25,8 +25,9 @@ from fuser.dialects.index import ONE, Const, Expr, Var, bounded, const, row_majo
 from fuser.dialects.index.algebra import from_terms
 from fuser.dialects.index.walk import map_parts
 from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, LetOp
-from fuser.dialects.kernel.hopper import TmaOp, WgmmaOp
+from fuser.dialects.kernel.hopper import TmaOp
 from fuser.dialects.kernel.memory import LoadOp, ShiftOp, StoreOp, Transfer
+from fuser.dialects.kernel.tiles import LdMatrixOp, MmaOp
 from fuser.dialects.navigation import block_of, indices
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import IndexOp, TestOp
@@ -40,7 +41,7 @@ from fuser.passes.kernel.common.edits import (
 )
 from fuser.passes.names import Names
 
-_INDEXING = (IfOp, LoadOp, ShiftOp, StoreOp, Transfer, IndexOp, TestOp, TmaOp, WgmmaOp)
+_INDEXING = (IfOp, LoadOp, ShiftOp, StoreOp, Transfer, IndexOp, TestOp, TmaOp, MmaOp, LdMatrixOp)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@
 
     kernel.store %v to %a[...]                  kernel.store %v to %a[...]
     kernel.barrier block                        kernel.fence proxy
-    kernel.wgmma 64 of %a[...] ...              kernel.barrier block
-                                                kernel.wgmma 64 of %a[...] ...
+    kernel.mma ... of %a[...] ...               kernel.barrier block
+                                                kernel.mma ... of %a[...] ...
 """
 
 from __future__ import annotations
@@ -17,11 +17,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from fuser.dialects.kernel.control import FuncOp
-from fuser.dialects.kernel.hopper import FenceOp, TmaOp, WgmmaOp
+from fuser.dialects.kernel.hopper import FenceOp
 from fuser.dialects.kernel.memory import MemoryOp
 from fuser.dialects.kernel.sync import BarrierOp
 from fuser.dialects.navigation import block_of
 from fuser.dialects.op import walk
+from fuser.passes.kernel.common.edits import has_own_synchronisation, memory_of
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,10 @@ class InsertProxyFences(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for func in walk(op, FuncOp):
             ops = walk(func, MemoryOp)
-            operands = {b for mma in ops if isinstance(mma, WgmmaOp) for b in (mma.a, mma.b)}
-            if all(isinstance(w, TmaOp) or operands.isdisjoint(w.writes) for w in ops):
+            special = [op for op in ops if op.uses_async_proxy]
+            operands = {b for op in special for b in op.reads if memory_of(b) == "shared"}
+            written = {b for op in ops if not op.uses_async_proxy for b in op.writes}
+            if all(map(has_own_synchronisation, operands & written)):
                 continue
             for barrier in walk(func, BarrierOp):
                 before = barrier.prev_op

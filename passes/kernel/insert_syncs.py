@@ -21,26 +21,23 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block
 from xdsl.passes import ModulePass
 
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import Expr, Var, conjuncts, substitute
 from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, LetOp
-from fuser.dialects.kernel.hopper import FenceOp, PinOp, StMatrixOp, WgmmaOp
+from fuser.dialects.kernel.hopper import FenceOp
 from fuser.dialects.kernel.memory import (
     AllocOp,
-    AsyncCopyOp,
-    LoadOp,
     MemoryOp,
-    StoreOp,
-    Transfer,
     alloc_of,
 )
 from fuser.dialects.kernel.sync import BarrierOp, WaitOp
+from fuser.dialects.kernel.tiles import PinOp
+from fuser.dialects.kernel.uniformity import Uniformity
 from fuser.dialects.navigation import ancestors
 from fuser.dialects.op import Op, ops_in, walk
-from fuser.passes.kernel.common.divergence import Divergence
 from fuser.passes.kernel.common.edits import declared_in, has_own_synchronisation, label, memory_of
 from fuser.passes.kernel.common.footprints import Footprint, conflict
 
@@ -83,24 +80,9 @@ def _forget(footprints: Iterable[Footprint], variables: set[Var]) -> Footprints:
     return frozenset(footprint.forget(variables) for footprint in footprints)
 
 
-def _accesses(op: MemoryOp) -> Iterator[tuple[SSAValue, Expr | None, int, bool]]:
-    """Each buffer of an op, with the index, the number of elements, and whether it is written."""
-    if isinstance(op, LoadOp) and op.peer is None:
-        yield op.buffer, op.index, 1, False
-    elif isinstance(op, StoreOp):
-        yield op.buffer, op.index, 1, True
-    elif isinstance(op, Transfer):
-        yield op.source, op.source_index, op.width, False
-        yield op.target, op.target_index, op.width, True
-    elif isinstance(op, StMatrixOp):
-        yield op.target, None, 1, True
-    elif isinstance(op, WgmmaOp):
-        yield from ((buffer, None, 1, False) for buffer in (op.a, op.b))
-
-
 class _Kernel:
     def __init__(self, func: FuncOp) -> None:
-        self.launch, self.divergence = func.launch, Divergence(func)
+        self.launch, self.uniformity = func.launch, Uniformity(func)
         self.in_flight: dict[str, Footprints] = {"copy": NOTHING, "mma": NOTHING, "bulk": NOTHING}
         self.variables = declared_in(func.body)
         self.allocs = {
@@ -112,18 +94,16 @@ class _Kernel:
 
     def footprints(self, op: MemoryOp, place: _Place) -> Footprints:
         found = []
-        for buffer, index, width, writes in _accesses(op):
+        for buffer, writes, index, width, mask in op.accesses:
             alloc = alloc_of(buffer)
             if alloc is None or alloc not in self.allocs:
                 continue
             size, start = alloc.array.dtype.size, alloc.offset
             address = None if index is None else substitute(index, place.lets) * size + start
             end = start + alloc.array.size.hi * size
-            guards = place.guards
-            if not writes and "mask" in op.properties:
-                guards += conjuncts(substitute(op.mask, place.lets))  # type: ignore[attr-defined]
+            guards = place.guards + conjuncts(substitute(mask, place.lets))
             footprint = Footprint(writes, start, end, address, width * size, guards, frozenset())
-            found.append(footprint.forget(self.divergence.varying))
+            found.append(footprint.forget(self.uniformity.varying))
         return frozenset(found)
 
     def statement(self, op: Op, place: _Place) -> _Summary:
@@ -137,14 +117,13 @@ class _Kernel:
             return _Summary(tail=landed)
         if isinstance(op, MemoryOp):
             touched = self.footprints(op, place)
-            if isinstance(op, AsyncCopyOp | WgmmaOp):
-                queue = "copy" if isinstance(op, AsyncCopyOp) else "mma"
-                self.in_flight[queue] |= _forget(touched, self.variables)
+            if op.queue:
+                self.in_flight[op.queue] |= _forget(touched, self.variables)
                 return _Summary(head=touched)
             return _Summary(touched, touched)
         if not isinstance(op, IfOp | ForOp):
             return _Summary()
-        if self.divergence.diverges(op):
+        if self.uniformity.diverges(op):
             inside = dataclasses.replace(place, together=False)
             summary = self.branch(op, inside) if isinstance(op, IfOp) else self.loop(op, inside)
             return dataclasses.replace(summary, cuts=False)
@@ -225,9 +204,9 @@ class _Kernel:
                     break
 
     def _refuse(self, op: Op) -> None:
-        accesses = (access for inner in walk(op, MemoryOp) for access in _accesses(inner))
+        accesses = (access for inner in walk(op, MemoryOp) for access in inner.accesses)
         buffer = next(buffer for buffer, *_ in accesses if memory_of(buffer) == "shared")
-        guard = next(outer for outer in ancestors(op) if self.divergence.diverges(outer))
+        guard = next(outer for outer in ancestors(op) if self.uniformity.diverges(outer))
         test = guard.condition if isinstance(guard, IfOp) else guard.extent  # type: ignore[attr-defined]
         raise ScheduleError(
             f"threads exchange values through {label(buffer)} under `{test}`, where not all of "

@@ -19,9 +19,9 @@ from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from fuser.dialects.kernel.control import FuncOp
-from fuser.dialects.kernel.hopper import PinOp
 from fuser.dialects.kernel.memory import AllocOp, LoadOp, Transfer
 from fuser.dialects.kernel.sync import Collective
+from fuser.dialects.kernel.tiles import PinOp
 from fuser.dialects.navigation import users
 from fuser.dialects.op import ops_in, walk
 from fuser.passes.kernel.common.edits import written_in

@@ -72,7 +72,7 @@ def _lower(move: StoreOp | CopyOp) -> AsyncCopyOp | None:
 def _await(copies: Collection[AsyncCopyOp], fills: Collection[Op]) -> None:
     """A wait leaves pending the groups that its own block has committed since the one it needs.
 
-    A buffer with `stages` is waited for at once, until `circular-buffer` moves its copies ahead.
+    A buffer with `stages` is waited for at once, until `pipeline-rings` moves its copies ahead.
     """
     commits: dict[Op, CommitOp] = {}
     needs: dict[Op, list[CommitOp]] = {}

@@ -1,19 +1,18 @@
 """After `lower-tma`, no store is `via tma`: one thread moves whole boxes, and the others wait.
 
-Adjacent loads with equal `stages` share a ring, each slot with a full and an empty mbarrier. Here a
-slot is filled just before its use; `prefetch-tma` and `specialize-warps` move that ahead. A load
-that is the same in all blocks of a cluster is multicast, each block issuing its share. A stored
-buffer is rewritten only when TMA has read it. Guards that TMA does not check itself remain.
+Adjacent loads with equal `stages` share a ring. Here a slot is filled just before its use;
+`pipeline-rings` moves that ahead. A load that is the same in all blocks of a cluster is multicast,
+each block issuing its share. A stored buffer is rewritten only when TMA has read it. Guards that
+TMA does not check itself remain.
 
     kernel.if tid.x == 0 {                      kernel.if tid.x == 0 {
-      kernel.for i < 256 as bulk {                kernel.mbarrier_wait %bars[empty] parity ...
-        %v = kernel.load %x[...] at [...]         kernel.mbarrier_arrive %bars[full] expect 1024
-        kernel.store %v to %s[i] via tma          kernel.tma_load %map at [...] to %s[...] on ...
+      kernel.for i < 256 as bulk {                kernel.ring_acquire %ring as fill
+        %v = kernel.load %x[...] at [...]         kernel.tma_load %map at [...] to %s[...] on ...
+        kernel.store %v to %s[i] via tma          kernel.ring_commit %ring
       }                                         }
-    }                                           kernel.mbarrier_wait %bars[full] parity ...
+    }                                           kernel.ring_wait %ring as use
     ... kernel.load %s[...] ...                 ... kernel.load %s[...] ...
-                                                kernel.fence proxy
-                                                kernel.mbarrier_arrive %bars[empty]
+                                                kernel.ring_release %ring
 """
 
 from __future__ import annotations
@@ -23,31 +22,35 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from fuser.dialects.dtypes import U64
 from fuser.dialects.errors import ScheduleError
-from fuser.dialects.index import TRUE, ZERO, Expr, Var, all_of, equal, less, loop_var
+from fuser.dialects.index import TRUE, ZERO, Var, all_of, bounded, equal, less
 from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, RequireOp, loops_of_kind
 from fuser.dialects.kernel.hopper import (
     FenceOp,
-    MBarrierArriveOp,
-    MBarrierInitOp,
-    MBarrierWaitOp,
     TensorMapOp,
     TmaLoadOp,
     TmaStoreOp,
-    WgmmaOp,
 )
 from fuser.dialects.kernel.memory import AllocOp, LoadOp, MemoryOp, StoreOp, alloc_of
+from fuser.dialects.kernel.rings import (
+    RingAcquireOp,
+    RingCommitOp,
+    RingOp,
+    RingReleaseOp,
+    RingWaitOp,
+)
 from fuser.dialects.kernel.sync import BarrierOp, CommitOp, WaitOp
 from fuser.dialects.navigation import ancestor_in, ancestors, block_of, indices, replace, users
 from fuser.dialects.op import Op, ops_in, set_name, walk
 from fuser.dialects.target import WARP, target_of
-from fuser.dialects.types import Array, array_of
+from fuser.dialects.types import array_of
 from fuser.passes.kernel.common.boxes import Copy
-from fuser.passes.kernel.tiles.rings import Counter, make_ring, pitch
+from fuser.passes.kernel.common.edits import common_block, end_of_use, guarded, span_in
+from fuser.passes.kernel.common.slots import Counter, make_ring, pitch
+from fuser.passes.names import Names
 
 NAMED_BARRIERS = 15
 MULTICAST_BYTES = 2048
@@ -74,16 +77,12 @@ class LowerTma(ModulePass):
 
 
 class _Kernel:
-    """`prologue` goes at the kernel's start, with `inits` in one thread; `farewells` at its end."""
+    """`prologue` goes at the kernel's start."""
 
     def __init__(self, func: FuncOp) -> None:
-        self.func, self.launch = func, func.launch
+        self.func, self.launch, self.names = func, func.launch, Names.in_scope(func)
         self.first_thread = all_of(equal(v, 0) for v in self.launch.tids if v.hi)
         self.prologue: list[Op] = []
-        self.inits: list[Op] = []
-        self.farewells: list[Op] = []
-        self.multicasts = self.meets_at_exit = False
-        self.rings = 0
 
     def lower(self, stores: Sequence[StoreOp]) -> None:
         copies = [self._copy(store) for store in stores]
@@ -97,16 +96,9 @@ class _Kernel:
             self._drain(alloc, group, alloc in filled)
         for group in _adjacent(loads):
             self._fill(group)
-        if self.inits:
-            scope = "cluster" if self.multicasts else "block"
-            setup = IfOp(self.first_thread, [*self.inits, FenceOp("mbarrier")])
-            self.prologue += [setup, BarrierOp(scope, relaxed=self.multicasts)]
         self.func.body.insert_ops_before(self.prologue, ops_in(self.func.body)[0])
         if drains:
             self.func.body.add_op(WaitOp("bulk"))
-        self.func.body.add_ops(self.farewells)
-        if self.meets_at_exit:
-            self.func.body.add_op(BarrierOp("cluster"))
 
     def _copy(self, store: StoreOp) -> Copy:
         """A load moves its whole nest. So does a store, unless it has bulk loops."""
@@ -132,96 +124,51 @@ class _Kernel:
                 self.prologue.append(RequireOp(fits, message, [extent]))
         return described.result
 
-    def _counter(self, stem: str, period: int) -> Counter:
-        return Counter(f"{stem}.{self.rings}", period, self.prologue)
-
     def _fill(self, copies: Sequence[Copy]) -> None:
-        self.rings += 1
         launch, first = self.launch, copies[0]
-        block, stages = block_of(first.root), first.alloc.stages
-        around = _require_uniform(first, launch.tids)
+        block, around = block_of(first.root), _require_uniform(first, launch.tids)
         repeats = any(isinstance(op, ForOp) for op in ancestors(first.root))
-        period = 2 * stages if repeats else 1
-        fill, use = self._counter("fill", period), self._counter("use", period)
-        slot = fill.value % stages
-        mbarriers = AllocOp(
-            type=Array.of([2 * stages], U64, memory="shared").ir,
-            stages=stages if repeats else 1,
-            specialized=first.alloc.specialized and repeats,
+        slots, specialized = (
+            (first.alloc.stages, first.alloc.specialized) if repeats else (1, False)
         )
-        set_name(bars := mbarriers.result, "mbarriers")
-        self.prologue.append(mbarriers)
-
+        fill, use = (bounded(self.names.fresh(stem), 0, slots - 1) for stem in ("filled", "used"))
+        named = [fill, use] if slots > 1 else [None, None]
+        filled, used = (ZERO if slot is None else slot for slot in named)
         readers = [op for c in copies for op in users(c.alloc.result) if op is not c.store]
-        last = _span(block, [copies[-1].root, *readers])[-1]
-        issued: list[Op] = []
-        size, multicast = 0, False
+        last = end_of_use(span_in(block, [copies[-1].root, *readers])[-1])
+        moves = []
         for copy in copies:
             same = launch.rank not in around and not copy.depends_on(launch.rank)
             worth = copy.alloc.array.size.hi * copy.alloc.array.dtype.size >= MULTICAST_BYTES
             shares = launch.cluster if same and worth else 1
             described, boxes = copy.boxes(shares)
-            source, step = self._described(described), pitch(copy.alloc)
-            ring = make_ring(copy.alloc, use.value % stages, self.prologue)
-            loads = [
-                TmaLoadOp(
-                    source, b.coordinates, ring, b.index + slot * step, bars, slot, shares > 1
-                )
-                for b in boxes
-            ]
-            for rank in range(min(shares, len(loads))):
-                issued += _guarded(
-                    equal(launch.rank, rank) if shares > 1 else TRUE, loads[rank::shares]
-                )
-            size += described.bytes * len(boxes)
-            multicast |= shares > 1
-        self.multicasts |= multicast
+            moves.append((described, boxes, shares, pitch(copy.alloc)))
+            self._described(described)
+        buffers = [make_ring(copy.alloc, used, self.prologue) for copy in copies]
+        size = sum(described.bytes * len(boxes) for described, boxes, *_ in moves)
+        self.prologue.append(ring := RingOp(slots, buffers, size, specialized))
+        ring.location = first.store.location
+        set_name(handle := ring.result, "ring")
 
-        self.inits += [MBarrierInitOp(bars, ZERO + i, 1) for i in range(stages)]
-        issued.insert(0, MBarrierArriveOp(bars, slot, bytes=size))
-        if repeats:
-            by_warp = all(isinstance(op, WgmmaOp) for op in readers)
-            count, release = self._release(bars, use.value % stages + stages, by_warp, multicast)
-            self.inits += [MBarrierInitOp(bars, ZERO + stages + i, count) for i in range(stages)]
-            issued.insert(0, MBarrierWaitOp(bars, slot + stages, 1 - fill.value // stages))
-            while isinstance(last.next_op, CommitOp | WaitOp):
-                last = last.next_op
-            block.insert_ops_after(release, last)
-        if multicast and repeats:  # No block exits before its peers have freed each of its slots.
-            freed = MBarrierWaitOp(bars, use.value % stages + stages, 1 - use.value // stages)
-            each = ForOp(loop_var(f"slot.{self.rings}", stages), [*use.read(), freed])
-            self.farewells.append(IfOp(self.first_thread, [each]))
-        self.meets_at_exit |= multicast and not repeats
-        wait = MBarrierWaitOp(bars, use.value % stages, use.value // stages)
-        producer = IfOp(self.first_thread, [*fill.read(), *issued])
+        issued: list[Op] = [RingAcquireOp(handle, named[0])]
+        for (described, boxes, shares, step), buffer in zip(moves, buffers, strict=True):
+            ends = [(box.coordinates, buffer, box.index + filled * step) for box in boxes]
+            loads = [TmaLoadOp(described.result, *end, handle, filled, shares > 1) for end in ends]
+            for rank in range(min(shares, len(loads))):
+                own = equal(launch.rank, rank) if shares > 1 else TRUE
+                issued += guarded(own, loads[rank::shares])
+        producer = IfOp(self.first_thread, [*issued, RingCommitOp(handle)])
         producer.location = first.store.location
-        block.insert_ops_before([producer, *use.read(), wait], first.root)
+        if repeats:
+            block.insert_op_after(RingReleaseOp(handle), last)
+        block.insert_ops_before([producer, RingWaitOp(handle, named[1])], first.root)
         for copy in copies:
             replace(copy.root, [])
 
-    def _release(
-        self, bars: SSAValue, empty: Expr, by_warp: bool, multicast: bool
-    ) -> tuple[int, list[Op]]:
-        """The arrivals that free a slot, and the ops that make them, at every block that fills it.
-
-        A warp waits for its wgmma as one, so one lane can speak for it. Ordinary reads may still be
-        in flight when their thread arrives, and TMA would overtake them but for a proxy fence.
-        """
-        launch = self.launch
-        peers = launch.cluster if multicast else 1
-        if by_warp:
-            lane = launch.thread % WARP
-            arrival = MBarrierArriveOp(bars, empty, lane % peers if multicast else None)
-            return launch.threads // WARP * peers, [IfOp(less(lane, peers), [arrival])]
-        ranks = [ZERO + rank for rank in range(peers)] if multicast else [None]
-        arrivals = [MBarrierArriveOp(bars, empty, rank) for rank in ranks]
-        return launch.threads * peers, [FenceOp("proxy"), *arrivals]
-
     def _drain(self, alloc: AllocOp, copies: Sequence[Copy], filled: bool) -> None:
         buffer = alloc.result
-        team = self._team(alloc)
-        block = _shared_block(alloc)
-        last = _span(block, [copy.root for copy in copies])[-1]
+        barrier, block = self._barrier(alloc), common_block(users(buffer))
+        last = span_in(block, [copy.root for copy in copies])[-1]
         block.insert_op_after(commit := CommitOp("bulk"), last)
         if filled:  # The ring that TMA fills is freed as soon as its last reader is done.
             block.insert_op_after(WaitOp("bulk"), commit)
@@ -229,16 +176,15 @@ class _Kernel:
             writers = [
                 op for op in users(buffer) if isinstance(op, MemoryOp) and buffer in op.writes
             ]
-            span = _span(block, writers)
+            span = span_in(block, writers)
             if any(ancestor_in(block, copy.root) in span for copy in copies):
                 copies[0].refuse("its whole buffer is written before it is stored")
             _require_uniform(copies[0], self.launch.tids, span[0])
-            self.rings += 1
-            turn = self._counter("drain", alloc.stages)
-            free = [WaitOp("bulk", alloc.stages - 1), team.clone()]
+            slot = Counter(self.names.fresh("drain"), alloc.stages, self.prologue)
+            free = [WaitOp("bulk", alloc.stages - 1), barrier.clone()]
             repeats = any(isinstance(op, ForOp) for op in ancestors(span[0]))
-            block.insert_ops_before([*turn.read(), *(free if repeats else ())], span[0])
-            block.insert_ops_after([FenceOp("proxy"), team], span[-1])
+            block.insert_ops_before([*slot.read(), *(free if repeats else ())], span[0])
+            block.insert_ops_after([FenceOp("proxy"), barrier], span[-1])
         for copy in copies:
             described, boxes = copy.boxes()
             target = self._described(described)
@@ -246,40 +192,22 @@ class _Kernel:
             whole = not loops_of_kind(copy.store, "bulk")
             replace(
                 copy.root,
-                _guarded(all_of([copy.guard, self.first_thread if whole else TRUE]), stores),
+                guarded(all_of([copy.guard, self.first_thread if whole else TRUE]), stores),
             )
         if not filled:
-            make_ring(alloc, turn.value, self.prologue)
+            make_ring(alloc, slot.value, self.prologue)
 
-    def _team(self, alloc: AllocOp) -> BarrierOp:
-        """A barrier for the threads that share elements: a row of the block, if each has a part."""
-        (width, rows, planes), row = self.launch.block, self.launch.tids[1]
-        part = alloc.array.size // rows
-        apart = planes == 1 and 1 < rows <= NAMED_BARRIERS and width % WARP == 0 and part.lo > 0
+    def _barrier(self, alloc: AllocOp) -> BarrierOp:
+        """A barrier for the threads that share elements: a slab of the block, if each has a part."""
+        slab = next((tid for tid in self.launch.tids[:0:-1] if tid.hi), self.launch.tids[1])
+        count, part = slab.hi + 1, alloc.array.size // (slab.hi + 1)
+        width = self.launch.threads // count
+        apart = 1 < count <= NAMED_BARRIERS and width % WARP == 0 and part.lo > 0
         for op in users(alloc.result):
-            apart = apart and all(i // part is row for i in indices(op, alloc.result).values())
+            apart = apart and all(i // part is slab for i in indices(op, alloc.result).values())
             moves = [u for u in users(op.result) if isinstance(u, StoreOp)] if op.results else []
             apart = apart and all(loops_of_kind(u, "bulk") for u in moves if u.via == "tma")
-        return BarrierOp(id=row + 1, threads=width) if apart else BarrierOp()
-
-
-def _guarded(condition: Expr, ops: Sequence[Op]) -> list[Op]:
-    return list(ops) if condition is TRUE else [IfOp(condition, ops)]
-
-
-def _span(block: Block, inner: Sequence[Op]) -> list[Op]:
-    """The ops of `block` from the first that holds one of `inner` to the last that does."""
-    holders, ops = {ancestor_in(block, op) for op in inner}, ops_in(block)
-    places = [at for at, op in enumerate(ops) if op in holders]
-    return ops[places[0] : places[-1] + 1]
-
-
-def _shared_block(alloc: AllocOp) -> Block:
-    """The innermost block that holds all accesses of a buffer."""
-    first, *others = (
-        [op.parent for op in (user, *ancestors(user))] for user in users(alloc.result)
-    )
-    return next(block for block in first if block and all(block in blocks for blocks in others))
+        return BarrierOp(id=slab + 1, threads=width) if apart else BarrierOp()
 
 
 def _require_uniform(copy: Copy, threads: Sequence[Var], at: Op | None = None) -> frozenset[Var]:

@@ -1,21 +1,20 @@
-"""After `specialize-warps`, each `specialized` ring is filled by a thread that does nothing else.
+"""After `specialize-warps`, no `kernel.producer` is left: a thread of a new warp runs its body.
 
 The block grows by a warp, or by a warpgroup if it runs wgmma; that one gives its registers to the
-others. The new thread walks a copy of the loops and guards around the fills, and so runs as far
-ahead as the rings allow, into the next tile too. Block barriers then join only the old threads.
+others. Block barriers after the producer's start then join only the old threads.
 
     block [128, 2, 1]                           block [128, 3, 1]
-    kernel.for i < n {                          kernel.if tid.y < 2 {
-      kernel.if <one> { fill(i) }                 kernel.for i < n { use(i) }
-      use(i)                                    } else {
-    }                                             kernel.if <one> { kernel.for i < n { fill(i) } }
+    kernel.producer { fill }                    kernel.if tid.y < 2 {
+    use                                           use
+                                                } else {
+                                                  kernel.if <one thread> { fill }
                                                 }
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -25,19 +24,22 @@ from xdsl.passes import ModulePass
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import Expr, Var, equal, less, loop_var, minimum, substitute
 from fuser.dialects.kernel.control import FuncOp, IfOp, LetOp, RequireOp
-from fuser.dialects.kernel.hopper import WARPGROUP, MBarrierInitOp, SetRegistersOp, WgmmaOp
-from fuser.dialects.kernel.memory import AllocOp, StoreOp
+from fuser.dialects.kernel.hopper import SetRegistersOp
+from fuser.dialects.kernel.memory import StoreOp
+from fuser.dialects.kernel.rings import ProducerOp
 from fuser.dialects.kernel.sync import BarrierOp
-from fuser.dialects.navigation import ancestor_in, replace
+from fuser.dialects.kernel.tiles import MmaOp
+from fuser.dialects.navigation import detach_all, replace
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import BindOp
-from fuser.dialects.target import MAX_BLOCK, MAX_THREADS, REGISTERS, WARP
+from fuser.dialects.target import MAX_BLOCK, MAX_THREADS, REGISTERS, WARP, WARPGROUP
 from fuser.dialects.types import array_of
-from fuser.passes.kernel.common.points import zeros
-from fuser.passes.kernel.tiles.rings import is_self_contained, outline, producers
 
-PRODUCER_REGISTERS = 40
-CONSUMER_REGISTERS = 232
+PRODUCER_REGISTERS = 24
+"""The least that a warpgroup can keep."""
+ROOMY_PRODUCER = 40
+"""What a producer keeps unless the consumers hold operands in registers too."""
+CONSUMER_REGISTERS = 240
 
 
 @dataclass(frozen=True)
@@ -46,21 +48,14 @@ class SpecializeWarps(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for func in walk(op, FuncOp):
-            rings = {fill: ring for fill, ring in producers(func).items() if ring.specialized}
-            for alloc in walk(func, AllocOp):
-                if alloc.specialized and alloc not in rings.values():
-                    raise ScheduleError(
-                        'only a stage with via="tma" can be warp specialized', alloc.where
-                    )
-                alloc.specialized = False
-            if rings:
-                _specialize(func, list(rings))
+            for producer in walk(func, ProducerOp):
+                _specialize(func, producer)
 
 
-def _specialize(func: FuncOp, fills: Sequence[IfOp]) -> None:
+def _specialize(func: FuncOp, producer: ProducerOp) -> None:
     old = func.launch
     axis = max([0, *(axis for axis, size in enumerate(old.block) if size > 1)])
-    extra = WARPGROUP if walk(func, WgmmaOp) else WARP
+    extra = max([WARP, *(op.product.threads for op in walk(func, MmaOp))])
     block = list(old.block)
     block[axis] += -(-extra * old.block[axis] // old.threads)
     new = dataclasses.replace(old, block=tuple(block))
@@ -68,21 +63,21 @@ def _specialize(func: FuncOp, fills: Sequence[IfOp]) -> None:
         raise ScheduleError(
             f"warp specialization adds {new.threads - old.threads} threads to a block of whole "
             f"warps, up to {MAX_THREADS} in all; this block has {old.threads}",
-            fills[0].where,
+            producer.where,
         )
 
+    taken, given = _registers(func, old.threads, new.threads) if extra == WARPGROUP else ([], [])
     ops = ops_in(func.body)
-    start = _prologue_length(func, fills)
-    prologue, work = ops[:start], ops[start:]
+    start = ops.index(producer)
+    prologue, work = ops[:start], ops[start + 1 :]
     # A cluster barrier counts every thread. The last one can stay where the two roles rejoin.
     epilogue = [work.pop()] if _joins_cluster(work[-1]) else []
     if any(_joins_cluster(op) for top in work for op in walk(top, BarrierOp)):
         raise ScheduleError(
-            "a warp specialized kernel cannot exchange values across its cluster", fills[0].where
+            "a warp specialized kernel cannot exchange values across its cluster", producer.where
         )
-    producer = IfOp(equal(new.thread, old.threads), outline(work, fills, zeros(old.tids)))
-    for fill in fills:
-        replace(fill, [])
+    filling = IfOp(equal(new.thread, old.threads), detach_all(producer.body))
+    replace(producer, [])
 
     worker = loop_var(f"worker.{'xyz'[axis]}", old.block[axis])
     working = less(new.tids[axis], old.block[axis])
@@ -99,8 +94,7 @@ def _specialize(func: FuncOp, fills: Sequence[IfOp]) -> None:
         func.body.detach_op(op)
         _confine_barriers(op, old.threads)
 
-    taken, given = _registers(func, old.threads, new.threads) if extra == WARPGROUP else ([], [])
-    roles = IfOp(working, [*taken, *work], [*given, producer])
+    roles = IfOp(working, [*taken, *work], [*given, filling])
     if epilogue:
         func.body.insert_op_before(roles, epilogue[0])
     else:
@@ -108,21 +102,6 @@ def _specialize(func: FuncOp, fills: Sequence[IfOp]) -> None:
     name = LetOp(worker, minimum(new.tids[axis], old.block[axis] - 1))
     func.body.insert_op_before(name, ops_in(func.body)[0])
     func.launch = new
-
-
-def _prologue_length(func: FuncOp, fills: Sequence[IfOp]) -> int:
-    """How many ops both roles run: those that set up mbarriers, and bind what the fills use."""
-    ops = ops_in(func.body)
-    tops = [ancestor_in(func.body, fill) for fill in fills]
-    inits = [at for at, op in enumerate(ops) if walk(op, MBarrierInitOp)]
-    first = min(map(ops.index, tops))
-    binds = [
-        at for at, op in enumerate(ops[:first]) if isinstance(op, BindOp) or _joins_cluster(op)
-    ]
-    ready = next(at for at in range(inits[-1], len(ops)) if isinstance(ops[at], BarrierOp))
-    if not all(map(is_self_contained, fills, tops)):
-        raise ScheduleError("a warp of its own cannot load from where data says", fills[0].where)
-    return max([ready, *binds]) + 1
 
 
 def _is_for_both_roles(op: Op) -> bool:
@@ -152,8 +131,10 @@ def _registers(func: FuncOp, consumers: int, threads: int) -> tuple[list[Op], li
     each = REGISTERS // (func.resident * threads) // 8 * 8
     if threads != consumers + WARPGROUP or each >= CONSUMER_REGISTERS:
         return [], []
-    spare = each * threads - PRODUCER_REGISTERS * WARPGROUP
+    chained = any(op.a_layout is None for op in walk(func, MmaOp))
+    spare = each * threads - (PRODUCER_REGISTERS if chained else ROOMY_PRODUCER) * WARPGROUP
     count = min(spare // consumers // 8 * 8, CONSUMER_REGISTERS)
     if count <= each:
         return [], []
-    return [SetRegistersOp("increase", count)], [SetRegistersOp("decrease", PRODUCER_REGISTERS)]
+    left = min((each * threads - count * consumers) // WARPGROUP // 8 * 8, ROOMY_PRODUCER)
+    return [SetRegistersOp("increase", count)], [SetRegistersOp("decrease", left)]

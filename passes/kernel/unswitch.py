@@ -3,6 +3,7 @@
 The test is a proof by range over the whole tile. The guard of the last iteration would not do:
 under a remainder, the last index is not the largest. Guards that say who owns a write, and those
 that no tile passes, stay. If threads will wait for each other in it, all take the same branch.
+Between products, a test that picks a value or else a constant leaves the tile as a guard does.
 
     kernel.for j < 4 as unswitch {              kernel.if i * 4 + 3 < n {
       kernel.if i * 4 + j < n { ... }             kernel.for j < 4 as unroll { ... }
@@ -26,10 +27,13 @@ from fuser.dialects.index import FALSE, TRUE, Const, Expr, Var, all_of, conjunct
 from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp
 from fuser.dialects.kernel.hopper import MBarrierOp
 from fuser.dialects.kernel.memory import LoadOp, MemoryOp, StoreOp
+from fuser.dialects.kernel.rings import RingStep
 from fuser.dialects.kernel.sync import Collective
-from fuser.dialects.navigation import block_of
+from fuser.dialects.kernel.tiles import MmaOp
+from fuser.dialects.kernel.uniformity import Uniformity
+from fuser.dialects.navigation import block_of, users
 from fuser.dialects.op import Op, ops_in, walk
-from fuser.passes.kernel.common.divergence import Divergence
+from fuser.dialects.scalar import ApplyOp, ConstantOp, TestOp
 from fuser.passes.kernel.common.edits import (
     assume,
     clone,
@@ -92,16 +96,18 @@ def _tests(tile: Op | Block, func: FuncOp) -> dict[Expr, Expr]:
     unknown = declared_in(tile) - over
     collectives = walk(tile, Collective)
     shares = any(memory_of(buffer) == "shared" for buffer in written_in(tile))
-    waits = walk(tile, MBarrierOp)
-    if shares or waits or collectives:
+    waits = [*walk(tile, MBarrierOp), *walk(tile, RingStep)]
+    multiplies = bool(walk(func, MmaOp))
+    if shares or waits or collectives or multiplies:
         over.update(launch.tids)
-        unknown |= Divergence(func).varying - over
+        unknown |= Uniformity(func).varying - over
     if any(op.participants[0] == "cluster" for op in collectives):
         over.add(launch.rank)
         unknown |= declared_in(func.body) - {loop.var for loop in walk(func, ForOp)}
 
     guards = [op.condition for op in walk(tile, IfOp) if op.otherwise.is_empty]
     masks = [op.mask for op in walk(tile, LoadOp)]
+    masks += [op.condition for op in walk(tile, TestOp) if multiplies and _hides(op)]
     parts = [part for c in (*guards, *masks) for part in conjuncts(c) if part.op == "lt"]
     signs = {part.args[0] for part in parts}
     tests = {}
@@ -113,3 +119,12 @@ def _tests(tile: Op | Block, func: FuncOp) -> dict[Expr, Expr]:
         if unknown.isdisjoint(part.vars | test.vars) and (test is TRUE or not of_threads):
             tests[part] = test
     return tests
+
+
+def _hides(test: TestOp) -> bool:
+    return all(
+        isinstance(user, ApplyOp)
+        and user.op == "where"
+        and isinstance(user.args[2].owner, ConstantOp)
+        for user in users(test.result)
+    )

@@ -130,4 +130,5 @@ class _Stages:
         product = values.apply("mul", operand(op.left, [m, k]), operand(op.right, [k, n]))
         stage = self._stage(op, "matmul", at, [product])
         stage.reducers, stage.matmul = ("sum",), all(axis is not ZERO for axis in (m, n, k))
+        stage.matmul |= bool(stage.producers) and ZERO not in (n, k) and self.refine
         self._keep(op, stage, at[:-1])

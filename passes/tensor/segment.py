@@ -31,6 +31,7 @@ from fuser.dialects.tensor.compute import ScanOp, ScatterOp
 from fuser.dialects.tensor.host import CallOp, EmptyOp, FreeOp, FuncOp, ReturnOp, functions
 from fuser.passes.tensor.graph import programs
 from fuser.passes.tensor.rewriting import erase, erase_unused
+from fuser.passes.tensor.segmentation.chaining import plan_with_chains
 from fuser.passes.tensor.segmentation.cuts import choose_cuts
 from fuser.passes.tensor.segmentation.fusion import fuse
 from fuser.passes.tensor.segmentation.in_place import normalize_writes, place_updates
@@ -39,10 +40,14 @@ from fuser.passes.tensor.segmentation.plan import Group, Plan
 
 @dataclass(frozen=True)
 class Segment(ModulePass):
-    """With `whole`, the function becomes one kernel that takes its arguments, then its results."""
+    """With `whole`, the function becomes one kernel that takes its arguments, then its results.
+
+    Without `chains`, the result of every product is stored, and rounded as the program says.
+    """
 
     name = "segment"
     whole: bool = False
+    chains: bool = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in programs(op):
@@ -50,14 +55,14 @@ class Segment(ModulePass):
             erase_unused(function)
             for inner in ops_in(function.body):
                 inner.check(not isinstance(inner, ScanOp), "run expand-scans before segment")
-            plan = _plan_whole(function) if self.whole else _plan(function)
+            plan = _plan_whole(function) if self.whole else _plan(function, self.chains)
             main = plan.order.sorted() if self.whole else []
             place_updates(plan)
             _rewrite_host(plan, _outline_kernels(op, plan, main))
 
 
-def _plan(function: FuncOp) -> Plan:
-    plan = Plan(function, choose_cuts(function))
+def _plan(function: FuncOp, chains: bool) -> Plan:
+    plan = plan_with_chains(function)[0] if chains else Plan(function, choose_cuts(function))
     fuse(plan)
     return plan
 

@@ -93,7 +93,7 @@ def test_split_k_gives_the_same_bits_each_time(device):
 
 def test_few_rows_become_the_columns_of_wgmma(device):
     a, b = pair(16, 256, 2048)
-    assert "kernel.wgmma 16 of %b" in exact(matmul, a, b, device=device)
+    assert 'kernel.mma "wgmma.f16" 16 of %b' in exact(matmul, a, b, device=device)
 
 
 def test_a_long_k_is_split_unasked():

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fuser.dialects.dtypes import BY_NUMPY
-from fuser.dialects.kernel.hopper import fragment, swizzled
+from fuser.dialects.kernel.hopper import swizzled
+from fuser.dialects.kernel.instructions import accumulator as fragment
 from fuser.dialects.module import parse
 from fuser.dialects.tensor.host import functions
 from fuser.pipelines.pipeline import Pipeline

@@ -23,13 +23,15 @@ class Knobs:
     """Bytes that a block reads of a reduction that is finished by a later launch."""
     prefetch: int = 2
     """Buffers for the rows that a block walks through in turn."""
+    runner_up: int = 0
+    """How many tiles of a chain that seem faster are passed over."""
 
 
 KNOBS = (
     Knobs(),
-    Knobs(threads=128, in_shared=128),
-    Knobs(in_flight=64, prefetch=3, share=1 << 20),
-    Knobs(threads=128, in_flight=64, in_registers=128, held=64 << 10),
-    Knobs(threads=512, occupancy=2048, held=16 << 10),
-    Knobs(in_flight=16, in_registers=32, share=128 << 10),
+    Knobs(threads=128, in_shared=128, runner_up=1),
+    Knobs(in_flight=64, prefetch=3, share=1 << 20, runner_up=2),
+    Knobs(threads=128, in_flight=64, in_registers=128, held=64 << 10, runner_up=3),
+    Knobs(threads=512, occupancy=2048, held=16 << 10, runner_up=4),
+    Knobs(in_flight=16, in_registers=32, share=128 << 10, runner_up=5),
 )

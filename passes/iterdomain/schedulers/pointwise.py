@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fuser.dialects.index import Var, estimate
 from fuser.dialects.kernel.control import size_of
 from fuser.passes.iterdomain import values
+from fuser.passes.iterdomain.loops import Loops
 from fuser.passes.iterdomain.schedulers.accesses import (
     Access,
     memory_order,
@@ -16,7 +17,6 @@ from fuser.passes.iterdomain.schedulers.accesses import (
     writes_of,
 )
 from fuser.passes.iterdomain.schedulers.knobs import Knobs
-from fuser.passes.iterdomain.schedulers.loops import Loops
 from fuser.passes.iterdomain.stage import Stage
 from fuser.passes.iterdomain.values import Value
 

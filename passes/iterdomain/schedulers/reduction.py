@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuser.dialects.index import ONE, ZERO, Expr, Var, divides, estimate, substitute, unflatten
-from fuser.dialects.iterdomain.stages import Loop
 from fuser.dialects.kernel.control import extent_of, size_of
 from fuser.passes.iterdomain import values
+from fuser.passes.iterdomain.loops import Axis, Loops
 from fuser.passes.iterdomain.schedule import Schedule
 from fuser.passes.iterdomain.schedulers.accesses import reads_of
 from fuser.passes.iterdomain.schedulers.knobs import Knobs
-from fuser.passes.iterdomain.schedulers.loops import Axis, Loops
 from fuser.passes.iterdomain.schedulers.rows import Rows, find_rows, overwrites
 from fuser.passes.iterdomain.schedulers.tiling import Tiling, choose_tiling
 from fuser.passes.iterdomain.stage import Stage
@@ -45,9 +44,9 @@ class _Scheduler:
 
     def run(self) -> None:
         schedule, rows, t = self.schedule, self.rows, self.tiling
-        schedule.resident = t.resident
+        schedule.set_resident(t.resident)
         for stage in rows.later:
-            stage.launch = 1
+            stage.run_later()
         rows.levels = [self._fuse(level) for level in rows.levels]
         partial = rows.columns if t.parts == 1 else [s for s in rows.wide if s.reducers]
         narrow = [schedule.fuse(rows.narrow)] if rows.narrow else []
@@ -71,11 +70,11 @@ class _Scheduler:
                     if axis not in kept and axis is not spread
                 ]
                 (stage.rfactor(local) if local else stage.cache_before()).set_memory("global")
-                stage.launch = 1
+                stage.run_later()
                 if len(rows.levels) > 1 and t.parts > 1:
                     self._merge_parts(stage, spread)
                 else:
-                    stage.loops = tuple(map(Loop, stage.domain))
+                    stage.reset_loops()
 
     def _merge_parts(self, stage: Stage, part: Axis) -> None:
         """Has the threads along a row share out its parts, alike in every block."""
@@ -134,8 +133,7 @@ class _Scheduler:
             loops = Loops(cache)
             loops.arrange(*self._tile_rows(loops))
             if self.tiling.walkers:
-                cache.depth = len(cache.loops)
-                cache.circular_buffer(2)
+                cache.inline(len(cache.loops)).circular_buffer(2)
 
     def _copy(
         self, readers: Sequence[Stage], reads: Sequence[Value], memory: str, inside: str
@@ -146,7 +144,7 @@ class _Scheduler:
                 self._tile_flat(cache)
             else:
                 self._tile(cache, inside)
-            cache.via = "cp.async" if memory == "shared" and not cache.values[0].binds else ""
+            cache.copy_via("cp.async" if memory == "shared" and not cache.values[0].binds else None)
         return caches
 
     def _store_flat(self) -> None:
@@ -168,7 +166,7 @@ class _Scheduler:
         unrolled, down = loops.split(rest, t.rows)
         own = [(unrolled, "unroll"), (down, "TIDy"), (across, "TIDx"), (lane, "vectorize")]
         loops.arrange(block, turn, *own)
-        stage.depth = sum(axis is not None for axis, _ in (block, turn))
+        stage.inline(sum(axis is not None for axis, _ in (block, turn)))
 
     def _lay_out(self, stage: Stage, row: Axis, column: Axis) -> None:
         if stage.memory == "shared":
@@ -239,9 +237,9 @@ class _Scheduler:
             (lane, "vectorize"),
         ]
         loops.arrange(*turn, *steps, *own)
-        stage.depth = sum(axis is not None for axis, _ in turn + steps * (inside == "step"))
+        stage.inline(sum(axis is not None for axis, _ in turn + steps * (inside == "step")))
         if t.batch > 1 and (step is None or step.extent is ONE):
-            stage.depth = 0
+            stage.inline(0)
         return outer[0][0] if t.walkers else part
 
 

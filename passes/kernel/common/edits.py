@@ -11,7 +11,9 @@ from fuser.dialects.index import FALSE, TRUE, Expr, Var, all_of, conjuncts, loop
 from fuser.dialects.kernel.control import ForOp, IfOp, LetOp
 from fuser.dialects.kernel.hopper import MBarrierOp, TmaOp
 from fuser.dialects.kernel.memory import AllocOp, LoadOp, MemoryOp
-from fuser.dialects.navigation import block_of, detach_all, replace, users
+from fuser.dialects.kernel.sync import CommitOp, WaitOp
+from fuser.dialects.kernel.tiles import PinOp
+from fuser.dialects.navigation import ancestor_in, ancestors, block_of, detach_all, replace, users
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import BindOp, ScalarOp
 from fuser.dialects.types import array_of
@@ -29,8 +31,28 @@ def label(buffer: SSAValue) -> str:
 
 
 def has_own_synchronisation(buffer: SSAValue) -> bool:
-    """Whether `lower-tma` has ordered all accesses to a buffer."""
+    """Whether mbarriers, or the barriers of `lower-tma`, order all accesses to a buffer."""
     return any(isinstance(user, TmaOp | MBarrierOp) for user in users(buffer))
+
+
+def span_in(block: Block, inner: Iterable[Op]) -> list[Op]:
+    """The ops of `block` from the first that holds one of `inner` to the last that does."""
+    holders, ops = {ancestor_in(block, op) for op in inner}, ops_in(block)
+    places = [at for at, op in enumerate(ops) if op in holders]
+    return ops[places[0] : places[-1] + 1]
+
+
+def common_block(ops: Iterable[Op]) -> Block:
+    """The innermost block that holds all of `ops`."""
+    first, *others = ([outer.parent for outer in (op, *ancestors(op))] for op in ops)
+    return next(block for block in first if block and all(block in blocks for blocks in others))
+
+
+def end_of_use(op: Op) -> Op:
+    """`op`, or the last of the ops that follow it to wait for what it has started."""
+    while isinstance(op.next_op, CommitOp | WaitOp | PinOp):
+        op = op.next_op
+    return op
 
 
 def written_in(root: Op | Block) -> set[SSAValue]:

@@ -7,7 +7,8 @@ computed for all of them and compared with the instruction's own pattern.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +41,21 @@ def zeros(variables: Collection[Var]) -> dict[Var, Expr]:
 def are_fixed(variables: Collection[Var]) -> bool:
     """Whether each has a constant extent, so that their values can be enumerated."""
     return all(isinstance(v.extent, Const) for v in variables)
+
+
+def digit_sum(offsets: Table) -> Callable[[Expr], Expr] | None:
+    """A formula for `offsets[i]`, if each binary digit of i adds a fixed amount."""
+    runs: list[list[int]] = []  # Digits that count as one: their lowest place, weight and range.
+    for place in (1 << bit for bit in range((len(offsets) - 1).bit_length())):
+        if runs and offsets[place] == runs[-1][1] * runs[-1][2]:
+            runs[-1][2] *= 2
+        else:
+            runs.append([place, int(offsets[place]), 2])
+
+    def formula(i: Any) -> Any:
+        return sum((i // place % count * weight for place, weight, count in runs), i * 0)
+
+    return formula if (formula(np.arange(len(offsets))) == offsets).all() else None
 
 
 class Points:

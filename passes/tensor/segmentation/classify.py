@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from fuser.dialects.target import DEFAULT_TARGET
+from fuser.dialects.target import Target
 from fuser.dialects.tensor.host import KernelOp
 from fuser.passes.iterdomain.auto_schedule import inline_plain_stages
-from fuser.passes.iterdomain.schedulers import matmul
+from fuser.passes.iterdomain.schedulers import chain, matmul
 from fuser.passes.iterdomain.schedulers.accesses import reads_of, writes_of
 from fuser.passes.iterdomain.schedulers.rows import Rows, find_rows
 from fuser.passes.tensor.lower_to_iterdomain import stages_of
@@ -15,12 +15,19 @@ _STRAY_BYTES = 1 << 20
 """Up to this much, accesses that waste most of each sector cost less than another launch."""
 
 
-def fits(kernel: KernelOp) -> bool:
+def chain_objection(kernel: KernelOp, target: Target) -> str:
+    """Why the kernel is no chain that fits the device, or ""."""
+    schedule = stages_of(kernel, target)
+    inline_plain_stages(schedule)
+    return chain.objection(schedule)
+
+
+def fits(kernel: KernelOp, target: Target) -> bool:
     """Any kernel can be scheduled; one that does not fit takes several launches."""
-    schedule = stages_of(kernel, DEFAULT_TARGET)
+    schedule = stages_of(kernel, target)
     inline_plain_stages(schedule)
     if any(stage.matmul for stage in schedule.stages):
-        return matmul.accepts(schedule)
+        return matmul.accepts(schedule) or not chain.objection(schedule)
     if not schedule.reductions:
         return True
     rows = find_rows(schedule)

@@ -5,13 +5,16 @@ Fusion often saves the launch that a cut takes, so a launch counts only half her
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xdsl.ir import SSAValue
 
 from fuser.dialects.op import ops_in
-from fuser.dialects.tensor.compute import CastOp, MatmulOp, ReduceOp, ScatterOp, TagOp, TensorOp
+from fuser.dialects.tensor.compute import CastOp, GatherOp, MatmulOp, ReduceOp, ScatterOp, TagOp, TensorOp
 from fuser.dialects.tensor.host import FuncOp, WriteOp
 from fuser.dialects.tensor.views import PermuteOp, ReshapeOp, ViewOp
 from fuser.dialects.types import array_of, dtype_of
+from fuser.passes.tensor.chains import Candidate
 from fuser.passes.tensor.graph import ELEMENTWISE, elements, size_in_bytes, users
 from fuser.passes.tensor.segmentation.cost import (
     ARRAY_SIZE,
@@ -32,13 +35,15 @@ Needs = dict[tuple[SSAValue, Frame], None]
 """The ways in which a value is needed: by which stored value, under which index map."""
 
 
-def choose_cuts(function: FuncOp) -> set[SSAValue]:
+def choose_cuts(function: FuncOp, chains: Sequence[Candidate] = ()) -> set[SSAValue]:
     """The values, arguments included, that are read from memory wherever they are used."""
-    return _Cutter(function).stored
+    return _Cutter(function, chains).stored
 
 
 class _Cutter:
-    def __init__(self, function: FuncOp) -> None:
+    def __init__(self, function: FuncOp, chains: Sequence[Candidate]) -> None:
+        self.scores = {value for chain in chains for value in chain.scores}
+        self.recomputed = self.scores.union(*(chain.inputs() for chain in chains))
         everything = ops_in(function.body)
         ops = [op for op in everything if isinstance(op, TensorOp)]
         self.stored: set[SSAValue] = set(function.body.args)
@@ -58,15 +63,26 @@ class _Cutter:
             self._bound_size(op)
             if isinstance(op, ScatterOp):
                 self._cut_reads_of_base(op)
-            elif self._ends_epilogue(op) or self._is_worth_storing(op):
+            elif op.result not in self.scores and (self._ends_epilogue(op) or self._is_worth_storing(op)):
                 self.stored.add(op.result)
 
     def _cut_required(self, op: TensorOp) -> None:
         if isinstance(op, ReduceOp | MatmulOp | ScatterOp):
-            self.stored.update(result for result in op.results if result.first_use is not None)
+            used = (result for result in op.results if result.first_use is not None)
+            self.stored.update(result for result in used if result not in self.scores)
         if isinstance(op, MatmulOp):
-            for operand in op.operands:
-                self._cut_operand(operand)
+            in_chain = not self.scores.isdisjoint((op.result, *op.operands))
+            for operand in (x for x in op.operands if x not in self.scores):
+                (self._cut_below_views if in_chain else self._cut_operand)(operand)
+
+    def _cut_below_views(self, operand: SSAValue) -> None:
+        """A chain reads its operands through any views, and gathers them as it loads them."""
+        while isinstance(operand.owner, ViewOp):
+            operand = operand.owner.source
+        if isinstance(gather := operand.owner, GatherOp) and operand.has_one_use():
+            self.recomputed.add(operand)
+            operand = gather.source
+        self.stored.add(operand)
 
     def _cut_operand(self, operand: SSAValue) -> None:
         """A matmul reads its operands from memory, through views that strides can describe."""
@@ -121,6 +137,8 @@ class _Cutter:
     def _is_worth_storing(self, op: TensorOp) -> bool:
         value = op.result
         if value not in self.forks or value in self.stored or not op.operands:
+            return False
+        if value in self.recomputed:
             return False
         count = max(elements(value), 1)
         shares: dict[SSAValue, float] = {}

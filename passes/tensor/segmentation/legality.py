@@ -22,7 +22,7 @@ class Legality:
             return True
         plan, key = self._plan, self._plan.key(group)
         if key not in self._known:
-            self._known[key] = fits(plan.outline(group, "candidate", plan.buffers(group)))
+            self._known[key] = fits(plan.outline(group, "candidate", plan.buffers(group)), plan.target)
         return self._known[key]
 
 
@@ -30,7 +30,14 @@ def is_pointwise(group: Group) -> bool:
     return not any(isinstance(op, ReduceOp | MatmulOp) for op in group.ops)
 
 
+def is_chain(group: Group) -> bool:
+    """Whether it has a product whose result never leaves it."""
+    return any(isinstance(op, MatmulOp) and op.result not in group.owned for op in group.ops)
+
+
 def may_share_domain(groups: Sequence[Group]) -> bool:
     """A quick test that `allows` implies: all reductions, or all matmuls, are of one size."""
     ops = [op for group in groups for op in group.ops if isinstance(op, ReduceOp | MatmulOp)]
+    if any(is_chain(group) for group in groups):
+        return all(is_chain(group) or is_pointwise(group) for group in groups)
     return len({(op.name, array_of(op.operands[0]).size) for op in ops}) <= 1

@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
 from fuser.dialects.op import Op, ops_in
+from fuser.dialects.target import DEFAULT_TARGET, target_of
 from fuser.dialects.tensor.compute import ScatterOp
 from fuser.dialects.tensor.host import EmptyOp, FuncOp, KernelOp, WriteOp
 from fuser.dialects.types import Array, array_of
@@ -47,7 +49,8 @@ class Plan:
     """Starts with a group for each of the `cuts`, the values that are read back from memory."""
 
     def __init__(self, function: FuncOp, cuts: Collection[SSAValue]) -> None:
-        self.function = function
+        self.function, module = function, function.parent_op()
+        self.target = target_of(module) if isinstance(module, ModuleOp) else DEFAULT_TARGET
         self.order: Order[Group] = Order()
         self.home: dict[SSAValue, SSAValue] = {arg: arg for arg in function.body.args}
         """The buffer that holds each argument and each cut value."""

@@ -1,16 +1,15 @@
-"""What both matmul schedules share: tiles handed out to blocks, and K cut into slices."""
+"""What all matmul schedules share: tiles handed out to blocks, and K cut into slices."""
 
 from __future__ import annotations
 
 from fuser.dialects.index import Expr, Var, divides, estimate
 from fuser.dialects.kernel.control import extent_of, size_of
 from fuser.passes.iterdomain import values
+from fuser.passes.iterdomain.loops import Bound, Tiles
 from fuser.passes.iterdomain.schedule import Stage
-from fuser.passes.iterdomain.schedulers.loops import Loops as ByAxis
 from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, Run, depth
 from fuser.passes.iterdomain.values import Value
 
-Bound = tuple[Var | None, str]
 GROUP = 2048
 """About how many rows the blocks that run together should span, to share their loads in L2."""
 RAGGED_GROUP = 8
@@ -18,35 +17,11 @@ RAGGED_GROUP = 8
 FINISH_THREADS = 128
 
 
-class Loops(ByAxis):
-    """Every cut is made, also where a part has extent 1, so that all stages get the same axes."""
-
-    @property
-    def axes(self) -> list[Var]:
-        return [loop.axis for loop in self.stage.loops]
-
-    def cut(self, axis: Var, *factors: int, inner: bool = True) -> list[Var]:
-        """The parts of `axis`, outermost first. `factors` are the extents of all but the first."""
-        at = self.position(axis)
-        for factor in reversed(factors):
-            self.stage.split(at, factor, inner)
-        return self.axes[at : at + len(factors) + 1]
-
-    def join(self, *axes: Var) -> Var:
-        self.merge(axes)
-        return self.axes[0]
-
-    def nest(self, shared: list[Bound], own: list[Bound]) -> None:
-        """Arranges those of the loops that the stage has, and inlines it in the `shared` ones."""
-        self.arrange(*(loop for loop in (*shared, *own) if loop[0] in self.axes))
-        self.stage.depth = sum(axis in self.axes for axis, _ in shared)
-
-
 class Grid:
     """Tiles the `products` and the `epilogue` of one launch: `outer` loops, then `m` and `n`.
 
     With `finish="launch"` that epilogue only stores each slice's sums, for a second launch to add
-    in order. Given a number of `clusters`, each of them takes tiles in turn.
+    in order. Given a number of `clusters`, each of them takes one tile in each wave.
     """
 
     def __init__(
@@ -70,7 +45,7 @@ class Grid:
             self.products[0].serialize_grid_reduction()
 
         first, *others = self.products
-        loops = Loops(first)
+        loops = Tiles(first)
         down, self.m = self._cut_side(loops, problem.rows, tile[0], cluster[0])
         across, self.n = self._cut_side(loops, problem.columns, tile[1], cluster[1])
         wanted = (GROUP // (tile[0] * cluster[0]), GROUP // (tile[1] * cluster[1]))
@@ -78,10 +53,10 @@ class Grid:
         group, member = loops.cut(grouped, size)
         number = loops.join(*problem.batch, group, across if grouped is down else down, member)
         self.outer: list[Bound] = [(number, "BIDx")]
-        if clusters:  # Where one turn always suffices, no block is launched to idle.
+        if clusters:  # Where one wave always suffices, no block is launched to idle.
             many = number.hi >= clusters
-            turn, block = loops.cut(number, clusters if many else 1, inner=many)
-            self.outer = [(block, "BIDx"), (turn, "serial")]
+            wave, block = loops.cut(number, clusters if many else 1, inner=many)
+            self.outer = [(block, "BIDx"), (wave, "serial")]
         self.schedule.transform_like(first, [*others, *self.epilogue])
         self.steps = {first: first_steps} | {s: self._cut_depth(s, tile[2], 1) for s in others}
         """For each product, the loop over tiles of K, and the axis of one tile."""
@@ -91,7 +66,7 @@ class Grid:
         """What tells apart the blocks that have the same `outer` loops."""
         return [(self.part, "BIDy"), (self.rank, "cluster")]
 
-    def cache(self, readers: list[Stage], value: Value) -> Loops:
+    def cache(self, readers: list[Stage], value: Value) -> Tiles:
         """A stage in shared memory for a value of `readers`, tiled as the first of them is so far.
 
         Of a side that the value does not run along, it takes on just the number of the tile.
@@ -103,16 +78,24 @@ class Grid:
             domain += summed
         (cache,) = self.schedule.cache_reads(readers, [value], "shared", domain)
         self.schedule.transform_like(readers[0], [cache])
-        return Loops(cache)
+        return Tiles(cache)
+
+    def operand_tile(self, product: Stage, operand: Value, via: str | None) -> Tiles:
+        """A stage for an operand's tile, whose last three axes are as the tensor cores read it."""
+        cache, k = self.cache([product], operand), self.steps[product][1]
+        side = self.m if self.m in cache.axes else self.n
+        along_side = self.problem.major(operand, product) == self.problem.side(operand)
+        cache.put_last(*((k, side) if along_side else (side, k))).copy_via(via).set_tile_layout()
+        return cache
 
     def _cut_depth(self, stage: Stage, tile: int, parts: int) -> tuple[Var, Var]:
-        loops = Loops(stage)
+        loops = Tiles(stage)
         step, k = loops.cut(loops.join(*depth(stage)), tile)
         if parts > 1:
             self.part, step = loops.cut(step, parts, inner=False)
         return step, k
 
-    def _cut_side(self, loops: Loops, run: Run, side: int, blocks: int) -> tuple[Var, Var]:
+    def _cut_side(self, loops: Tiles, run: Run, side: int, blocks: int) -> tuple[Var, Var]:
         outer, inner = loops.cut(loops.join(*run), side * blocks)
         if blocks > 1:
             self.rank, inner = loops.cut(inner, side)
@@ -121,10 +104,10 @@ class Grid:
 
     def _finish_later(self, steps: Run) -> None:
         (total,), problem = self.products, self.problem
-        stored = total.rfactor([Loops(total).position(axis) for axis in steps])
+        stored = total.rfactor([Tiles(total).position(axis) for axis in steps])
         self.products, self.epilogue = [stored.cache_before()], [stored.set_memory("global")]
         width = 4 if divides(4, size_of(problem.columns)) else 1
-        for loops in map(Loops, (total, *problem.epilogue)):
+        for loops in map(Tiles, (total, *problem.epilogue)):
             flat = loops.join(*problem.batch, *problem.rows, *problem.columns)
             block, thread, vector = loops.cut(flat, FINISH_THREADS, width)
             own: list[Bound] = [(self.part, "unroll"), (vector, "vectorize")]

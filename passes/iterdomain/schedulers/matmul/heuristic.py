@@ -10,18 +10,20 @@ from typing import NamedTuple
 
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.kernel.control import size_of
-from fuser.dialects.kernel.hopper import LINE, MMA_K, MMA_M
+from fuser.dialects.kernel.hopper import LINE
+from fuser.dialects.kernel.instructions import DEPTH_BYTES
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedulers.accesses import ceil_div
-from fuser.passes.iterdomain.schedulers.matmul.options import MatmulSchedule
+from fuser.passes.iterdomain.schedulers.matmul.options import MatmulOptions
 from fuser.passes.iterdomain.schedulers.matmul.plan import (
     ENOUGH_STAGES,
+    MMA_M,
     Footprint,
     Moves,
     Operand,
     Plan,
     Tile,
-    teams,
+    warpgroups,
 )
 from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, depth, size
 
@@ -72,7 +74,7 @@ class Choice(NamedTuple):
     finish: str
 
 
-def choose(problem: Problem, options: MatmulSchedule) -> Plan:
+def choose(problem: Problem, options: MatmulOptions) -> Plan:
     """The plan that the model finds fastest. It may first transpose the problem."""
     model = _Model(problem, options)
     if options.tile is None and options.cluster is None and size(problem.rows) < FEW_ROWS:
@@ -86,12 +88,12 @@ def choose(problem: Problem, options: MatmulSchedule) -> Plan:
     stages, strip, slots = model.footprint.share_out(tile, options.stages, model.moves(choice))
     count, clusters = model.tiles(choice), model.clusters(choice)
     if not any(size_of(run).vars for run in (problem.batch, problem.rows, problem.columns)):
-        clusters = ceil_div(count, ceil_div(count, clusters))  # As few as need no more turns.
+        clusters = ceil_div(count, ceil_div(count, clusters))  # As few as need no more waves.
     return Plan(tile, stages, parts, finish, cluster, clusters * (parts == 1), strip, slots)
 
 
 class _Model:
-    def __init__(self, problem: Problem, options: MatmulSchedule) -> None:
+    def __init__(self, problem: Problem, options: MatmulOptions) -> None:
         self.options, self.footprint = options, Footprint(problem)
         self.multiprocessors = problem.schedule.target.multiprocessors
         self.has_pairs = problem.schedule.target.largest_cluster > 1
@@ -165,9 +167,9 @@ class _Model:
         stages, storing = self.shares[key]
         steps = ceil_div(ceil_div(self.depth, k), parts)
         work = self.tiles(choice) * parts / self.clusters(choice)
-        turns = math.ceil(work)
-        working = turns * steps * self._step(choice, stages) + (turns - 1) * storing
-        working *= 1 - IDLE * (1 - work / turns) * (turns > 1)
+        waves = math.ceil(work)
+        working = waves * steps * self._step(choice, stages) + (waves - 1) * storing
+        working *= 1 - IDLE * (1 - work / waves) * (waves > 1)
         read = sum(self.sides[operand.across] for operand in footprint.operands) * self.depth
         blocks = self.tiles(choice) * max(choice.cluster)
         tiled = sum(choice.tile[x.across] for x in footprint.operands)
@@ -187,18 +189,18 @@ class _Model:
         if footprint.stores.keys().isdisjoint(moves):
             return stages, DIRECT_CYCLES * m * n * footprint.matmuls
         unserved = sum(rows and access not in slots for access, (_, rows) in moves.items())
-        strips = m * n / (teams(m) * MMA_M * strip)
+        strips = m * n / (warpgroups(m) * MMA_M * strip)
         return stages, (STORE_CYCLES + DIRECT_CYCLES * unserved) * m * n + STRIP * strips
 
     def _step(self, choice: Choice, stages: int) -> float:
         """The cycles of one tile of K."""
         (m, n, k), operands = choice.tile, self.footprint.operands
         # One wgmma is bound by the tensor cores, or by reading its operands from shared memory.
-        count = self.footprint.matmuls * (m // MMA_M) * (k // MMA_K)
+        count = self.footprint.matmuls * (m // MMA_M) * (2 * k // DEPTH_BYTES)
         reading = count * (MMA_M + n) / 4
         multiply = max(count * n / 2, reading)
         load = sum(self._load(choice, operand) for operand in operands if operand.boxed)
-        step = max(multiply + STEP * (teams(m) == 1), load, LATENCY / max(stages - 1, 1))
+        step = max(multiply + STEP * (warpgroups(m) == 1), load, LATENCY / max(stages - 1, 1))
         step += sum(THREAD_CYCLES * k * choice.tile[x.across] for x in operands if not x.boxed)
         step += LOAD_POWER * load + READ_POWER * reading
         return step + CLUSTER_STEP * (choice.cluster != (1, 1))

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from fuser.dialects.errors import ScheduleError
-
-if TYPE_CHECKING:
-    from fuser.passes.iterdomain.schedule import Schedule
 
 _CHOICES = {
     "store": ("tma", "direct"),
     "cluster": ((1, 1), (2, 1), (1, 2)),
     "finish": ("serial", "launch"),
+    "instruction": ("wgmma", "mma"),
 }
 
 
 @dataclass(frozen=True)
-class MatmulSchedule:
-    """A ready plan for `fuser.jit(fn, schedule=...)`. The heuristic fills in what is left out.
+class MatmulOptions:
+    """The fields of `MatmulSchedule`.
 
     tile      the M, N and K of a block's tile; N runs along the rows of the first output
     stages    how many tiles of the operands are in shared memory at once
@@ -28,7 +25,8 @@ class MatmulSchedule:
     cluster   how many blocks along M and N share their loads: (1, 1), (2, 1) or (1, 2)
     store     "tma", through shared memory wherever TMA can address an output, or "direct"
 
-    Only `split_k` and `finish` apply to a matmul that does not run on `wgmma`.
+    `instruction` is "wgmma" or "mma"; only the first has clusters and stores by TMA. Only `split_k`
+    and `finish` apply to a matmul that does not run on tensor cores.
     """
 
     tile: tuple[int, int, int] | None = None
@@ -37,6 +35,7 @@ class MatmulSchedule:
     store: str | None = None
     cluster: tuple[int, int] | None = None
     finish: str | None = None
+    instruction: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("tile", "cluster"):
@@ -57,11 +56,6 @@ class MatmulSchedule:
 
     def _refuse(self, name: str, rule: str) -> None:
         raise ScheduleError(f"MatmulSchedule: {name} must be {rule}, not {getattr(self, name)!r}")
-
-    def __call__(self, schedule: Schedule) -> None:
-        from fuser.passes.iterdomain.schedulers.matmul import schedule_matmul  # It imports us.
-
-        schedule_matmul(schedule, self)
 
 
 def _is_count(value: object) -> bool:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from fuser.dialects.index import divides, estimate
 from fuser.dialects.kernel.control import size_of
-from fuser.dialects.kernel.hopper import CHUNK, LINE, MAX_MMA_N, MMA_M, WARPGROUP
+from fuser.dialects.kernel.hopper import CHUNK, LINE
+from fuser.dialects.kernel.instructions import PRODUCTS
+from fuser.dialects.target import WARPGROUP
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedule import Stage
 from fuser.passes.iterdomain.schedulers.matmul.problem import (
@@ -20,6 +22,8 @@ from fuser.passes.iterdomain.schedulers.matmul.problem import (
 )
 from fuser.passes.iterdomain.values import Value
 
+_WGMMA = PRODUCTS["wgmma.f16"]
+MMA_M, MAX_MMA_N = _WGMMA.m, max(_WGMMA.columns)
 Tile = tuple[int, int, int]
 Moves = dict[Value | Stage, tuple[int, bool]]
 """The epilogue's reads and stores that TMA can do: an element's size, and if they have rows."""
@@ -51,11 +55,11 @@ class Plan:
     slots: dict[Value | Stage, int] = field(default_factory=dict)
 
     @property
-    def teams(self) -> int:
-        return teams(self.tile[0])
+    def warpgroups(self) -> int:
+        return warpgroups(self.tile[0])
 
 
-def teams(rows: int) -> int:
+def warpgroups(rows: int) -> int:
     """How many warpgroups share a tile's rows."""
     return next((count for count in (2, 3) if rows // MMA_M % count == 0), 1)
 
@@ -106,11 +110,11 @@ class Footprint:
 
     def accumulators(self, tile: Tile) -> int:
         """How many each thread holds."""
-        return self.matmuls * tile[0] * tile[1] // (teams(tile[0]) * WARPGROUP)
+        return self.matmuls * tile[0] * tile[1] // (warpgroups(tile[0]) * WARPGROUP)
 
     def flaw(self, tile: Tile, stages: int) -> str:
         """Why such tiles do not fit, or ""."""
-        count, each = teams(tile[0]), self.accumulators(tile)
+        count, each = warpgroups(tile[0]), self.accumulators(tile)
         if each > ACCUMULATORS[count]:
             return (
                 f"needs {each} registers for the accumulators of each of its {count * WARPGROUP} "
@@ -132,7 +136,7 @@ class Footprint:
         strip = math.gcd(
             tile[1], LINE // max((size for size, rows in moved.values() if rows), default=2)
         )
-        height = teams(tile[0]) * MMA_M
+        height = warpgroups(tile[0]) * MMA_M
         strips = tile[0] * tile[1] // (height * strip)
         bytes_of = {
             access: size * height * strip if rows else -(-size * tile[1] // LINE) * LINE

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from fuser.dialects.dtypes import BF16, F16
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import ONE, TRUE, ZERO, Expr, Var, divides, estimate, stride_of
 from fuser.dialects.iterdomain.stages import Loop
 from fuser.dialects.kernel.control import extent_of, size_of
 from fuser.dialects.kernel.hopper import CHUNK, MAX_BOX_RANK
+from fuser.dialects.kernel.instructions import PRODUCTS, Product
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.alignment import refine_axes, unify_axes
 from fuser.passes.iterdomain.schedule import Schedule, Stage
@@ -45,7 +45,7 @@ class Problem:
     first output's contiguous axes, if it has any. All other kept axes are the `batch`.
     """
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, family: str | None = None) -> None:
         if not accepts(schedule):  # A manual schedule gets its axes as the reshapes left them.
             for argument in schedule.arguments:
                 argument.domain = argument.keeps = argument.loops = ()
@@ -69,6 +69,7 @@ class Problem:
         if writes and stride_along(writes[0], self.rows[-1:]) is ONE and size(self.rows) > 1:
             self.transpose()
         self.batch = tuple(a for a in keeps if a not in (*self.rows, *self.columns))
+        self.instruction = self.find_instruction(family)
 
     def transpose(self) -> None:
         self.rows, self.columns = self.columns, self.rows
@@ -89,15 +90,21 @@ class Problem:
         sides = [run for run in (self.rows, self.columns) if not used.isdisjoint(run)]
         return sides[0] if len(sides) == 1 else ()
 
-    @property
-    def suits_wgmma(self) -> bool:
-        return self.schedule.target.has_wgmma and all(
-            {self.side(a), self.side(b)} == {self.rows, self.columns}
-            and all(x.op == "read" and not x.binds and x.dtype in (F16, BF16) for x in (a, b))
-            and all(values.variables([x]).issuperset(depth(stage)) for x in (a, b))
-            for stage in self.products
-            for a, b in (map(_uncast, value.args) for value in stage.values)
-        )
+    def find_instruction(self, family: str | None) -> Product | None:
+        """The fastest tile instruction, of one `family` if that is given, that does all products."""
+        types = set()
+        for stage in self.products:
+            for value in stage.values:
+                pair = sorted(map(_uncast, value.args), key=lambda x: self.side(x) != self.rows)
+                if [self.side(x) for x in pair] != [self.rows, self.columns] or not all(
+                    x.op == "read" and not x.binds and values.variables([x]) >= {*depth(stage)}
+                    for x in pair
+                ):
+                    return None
+                types.add(tuple(x.dtype for x in pair))
+        usable = (p for p in PRODUCTS.values() if p.runs_on(self.schedule.target))
+        fitting = (p for p in usable if types == {(p.a.dtype, p.b.dtype)} and p.a.dtype.size == 2)
+        return next((p for p in fitting if family in (None, p.name.partition(".")[0])), None)
 
     def major(self, operand: Value, stage: Stage) -> Run:
         """The operand's side, if its elements are adjacent along that; else its K."""
@@ -112,7 +119,7 @@ class Problem:
 
 def operands(stage: Stage) -> list[Value]:
     """What a product multiplies, before it is widened."""
-    return list(dict.fromkeys(_uncast(arg) for value in stage.values for arg in value.args))
+    return list(dict.fromkeys(_uncast(arg) for v in stage.values for arg in values.term_of(v).args))
 
 
 def depth(stage: Stage) -> Run:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from fuser.dialects.index import ONE, Var
+from fuser.passes.iterdomain.loops import Bound, Tiles
 from fuser.passes.iterdomain.schedule import Stage
-from fuser.passes.iterdomain.schedulers.matmul.grid import Bound, Grid, Loops
-from fuser.passes.iterdomain.schedulers.matmul.options import MatmulSchedule
+from fuser.passes.iterdomain.schedulers.matmul.grid import Grid
+from fuser.passes.iterdomain.schedulers.matmul.options import MatmulOptions
 from fuser.passes.iterdomain.schedulers.matmul.problem import (
     Problem,
     alignment,
@@ -24,14 +25,14 @@ MIN_SLICE = 256
 """The least of K that is worth a block of its own."""
 
 
-def apply(problem: Problem, options: MatmulSchedule) -> None:
+def apply(problem: Problem, options: MatmulOptions) -> None:
     patch = _patch(problem)
     parts = options.split_k or _parts(problem, patch)
     finish = options.finish or ("serial" if options.split_k else "launch")
     grid = Grid(problem, (SIDE * patch[0], SIDE * patch[1], TILE_K), parts, finish)
     widths = [min(side, 4) for side in patch]
 
-    def spread(loops: Loops) -> tuple[list[Bound], Var | None]:
+    def spread(loops: Tiles) -> tuple[list[Bound], Var | None]:
         """The loops over a thread's patch, which has runs of adjacent elements; the last apart."""
         threads: list[Bound] = []
         runs, elements = [], []
@@ -52,19 +53,19 @@ def apply(problem: Problem, options: MatmulSchedule) -> None:
             if problem.side(operand):
                 shared = grid.cache([product], operand)
                 if k in shared.axes:
-                    held = Loops(shared.stage.cache_after())
+                    held = Tiles(shared.stage.cache_after())
                     grid.schedule.transform_like(product, [held.stage])
                     own, last = spread(held)
                     held.nest([*steps, (k, "unroll")], [*own, (last, "vectorize")])
                 _load(grid, shared, operand, product, steps)
-        own, last = spread(loops := Loops(product))
+        own, last = spread(loops := Tiles(product))
         loops.nest(grid.outer, [(step, "serial"), (k, "unroll"), *own, (last, "unroll")])
-    for loops in map(Loops, grid.epilogue):
+    for loops in map(Tiles, grid.epilogue):
         own, last = spread(loops)
         loops.nest(grid.outer, [*own, (last, "vectorize")])
 
 
-def _load(grid: Grid, cache: Loops, operand: Value, product: Stage, steps: list[Bound]) -> None:
+def _load(grid: Grid, cache: Tiles, operand: Value, product: Stage, steps: list[Bound]) -> None:
     """Stores a tile with K outermost. Threads follow each other along the array's own rows."""
     side, k = grid.problem.side(operand), grid.steps[product][1]
     axes = [axis for axis in (k, grid.m, grid.n) if axis in cache.axes]
@@ -73,12 +74,11 @@ def _load(grid: Grid, cache: Loops, operand: Value, product: Stage, steps: list[
     across = copies and stride_along(operand, side[-1:]) is ONE
     width = min(max(alignment(operand, side) // operand.dtype.size, 1), 4) if across else 1
     flat = cache.join(*(axes if across else axes[::-1]))
-    turn, y, x, vector = cache.cut(flat, SIDE, SIDE, width)
-    own: list[Bound] = [(turn, "unroll"), (y, "TIDy"), (x, "TIDx"), (vector, "vectorize")]
+    batch, y, x, vector = cache.cut(flat, SIDE, SIDE, width)
+    own: list[Bound] = [(batch, "unroll"), (y, "TIDy"), (x, "TIDx"), (vector, "vectorize")]
     cache.nest(steps, [*grid.place, *own])
     if copies and k in axes and width * operand.dtype.size >= 4:
-        cache.stage.via = "cp.async"
-        cache.stage.circular_buffer(2)
+        cache.stage.copy_via("cp.async").circular_buffer(2)
 
 
 def _patch(problem: Problem) -> tuple[int, int]:

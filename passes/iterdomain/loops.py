@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from fuser.dialects.index import ONE, ZERO, Expr, Var, const
-from fuser.passes.iterdomain.stage import Stage
+
+if TYPE_CHECKING:
+    from fuser.passes.iterdomain.stage import Stage
 
 Axis = Var | None
 """None stands for an axis that would have extent 1."""
+Bound = tuple[Axis, str]
+"""An axis, and how its loop is run."""
 
 
 class Loops:
@@ -49,3 +54,31 @@ class Loops:
         self._put_first([axis for axis, _ in present])
         for at, (_, kind) in enumerate(present):
             self.stage.parallelize(at, kind)
+
+
+class Tiles(Loops):
+    """Every cut is made, also where a part has extent 1, so that all stages get the same axes."""
+
+    @property
+    def axes(self) -> list[Var]:
+        return [loop.axis for loop in self.stage.loops]
+
+    def cut(self, axis: Var, *factors: int, inner: bool = True) -> list[Var]:
+        """The parts of `axis`, outermost first. `factors` are the extents of all but the first."""
+        at = self.position(axis)
+        for factor in reversed(factors):
+            self.stage.split(at, factor, inner)
+        return self.axes[at : at + len(factors) + 1]
+
+    def join(self, *axes: Var) -> Var:
+        self.merge(axes)
+        return self.axes[0]
+
+    def put_last(self, *axes: Var) -> Stage:
+        others = [axis for axis in self.axes if axis not in axes]
+        return self.stage.reorder([*map(self.position, (*others, *axes))])
+
+    def nest(self, shared: Sequence[Bound], own: Sequence[Bound]) -> None:
+        """Arranges those of the loops that the stage has, and inlines it in the `shared` ones."""
+        self.arrange(*(loop for loop in (*shared, *own) if loop[0] in self.axes))
+        self.stage.inline(sum(axis in self.axes for axis, _ in shared))

@@ -1,0 +1,57 @@
+"""All that is needed only to read what earlier releases wrote, or to run what they documented.
+
+Kernel IR of format 1 may have loops of the kinds `mma` and `matrix`, and mbarriers with `stages`.
+It needs no code here: such loops are unrolled, and such rings are filled just before their use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.parser import Parser
+
+from fuser.dialects.kernel.tiles import MmaOp
+from fuser.dialects.op import tokens_of
+from fuser.dialects.types import dtype_of
+
+FORMER_PASSES: dict[str, tuple[str, ...]] = {
+    "lower-mma": (),
+    "lower-stmatrix": (),
+    "overlap-mma": ("sink-waits",),
+    "prefetch-tma": ("pipeline-rings",),
+    "circular-buffer": ("form-rings", "pipeline-rings"),
+}
+"""The passes that do the work of each former one; of the first two, `lower-to-kernel` does."""
+_RING_PASSES = ("form-rings", "pipeline-rings", "lower-rings")
+_NEED_NO_RINGS = ("apply-swizzles", "allocate-shared", "specialize-warps")
+
+
+def with_ring_passes(names: Sequence[str]) -> list[tuple[int, str]]:
+    """Where to add which passes to a list from before there were ring ops, last place first."""
+    makes_rings = {"lower-tma", "circular-buffer"}.intersection(names)
+    if not makes_rings or not set(_RING_PASSES).isdisjoint(names):
+        return []
+    after = max(names.index(name) for name in makes_rings)
+    later = [at for at in range(after, len(names)) if names[at] in _NEED_NO_RINGS]
+    places = later[:1] or [len(names)] * ("circular-buffer" in names or "prefetch-tma" in names)
+    return [(at, name) for at in places for name in ("lower-rings", "pipeline-rings")]
+
+
+class WgmmaOp(MmaOp):
+    """Is read as the `kernel.mma` for its operands' type."""
+
+    name = "kernel.wgmma"
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Any:
+        fields: dict[str, Any] = {}
+        syntax = (
+            "$n of $a[$a_index] $a_layout, $b[$b_index] $b_layout "
+            "into $accumulator[$index]{ accumulate $accumulate}"
+        )
+        cls._parse_tokens(parser, tokens_of(syntax), fields)
+        return MmaOp(f"wgmma.{dtype_of(fields['a'])}", **fields)
+
+
+OPS = [WgmmaOp]

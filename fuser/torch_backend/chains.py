@@ -1,0 +1,193 @@
+"""Finds the products whose results fuser need not store, and keeps autograd from saving those."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Graph, Node
+
+from fuser.passes.iterdomain.schedulers.chain.plan import MOST_FEATURES
+from fuser.torch_backend import aot
+from fuser.torch_backend.nodes import aten, call, elements, packet, prims, replace, value
+from fuser.torch_backend.options import Options
+from fuser.torch_backend.rules import Kind, rule_for
+
+MAX_NODES = 128
+_PRODUCTS = (aten.bmm.default, aten.mm.default)
+_CASTS = (aten._to_copy, prims.convert_element_type)
+_RESHAPES = (aten.view, aten._unsafe_view, aten.reshape, aten.expand, aten.alias, aten.detach)
+
+
+@dataclass(eq=False)
+class Chain:
+    """`scores` are the results of products and what follows element by element, up to the `ends`."""
+
+    scores: dict[Node, None] = field(default_factory=dict)
+    ends: dict[Node, None] = field(default_factory=dict)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [*self.scores, *self.ends]
+
+    @property
+    def products(self) -> list[Node]:
+        return [node for node in self.nodes if node.target in _PRODUCTS]
+
+
+def find(graph: Graph, options: Options, forward_only: bool = False) -> list[Chain]:
+    """Products whose results meet element by element are in one chain."""
+    found: list[Chain] = []
+    for node in graph.nodes if options.matmul != "torch" else ():
+        if node.target not in _PRODUCTS or any(node in chain.ends for chain in found[-8:]):
+            continue
+        if not (forward_only and aot.is_backward(node)) and (new := _from(node, options, forward_only)):
+            for old in [old for old in found[-8:] if not old.scores.keys().isdisjoint(new.scores)]:
+                found.remove(old)
+                new = Chain(old.scores | new.scores, old.ends | new.ends)
+            found.append(new)
+    return found
+
+
+def _from(first: Node, options: Options, forward_only: bool) -> Chain | None:
+    result, depth = value(first), value(first.args[0]).shape[-1]
+    halves = result.dtype in (torch.float16, torch.bfloat16)
+    if not halves or not options.covers(result) or options.target(result.device).capability < 80:
+        return None
+    if options.matmul == "auto" and aot.hint(depth) > MOST_FEATURES:
+        return None
+    chain, pending = Chain(), [first]
+    while pending:
+        chain.scores[node := pending.pop()] = None
+        for user in node.users:
+            if forward_only and (aot.is_backward(user) or not _reaches_forward_use(user)):
+                continue
+            rule = rule_for(user.target) if user.op == "call_function" else None
+            if user.target is aten.sym_size.int:
+                continue
+            if rule is None or len(chain.scores) > MAX_NODES:
+                return None
+            if user.target in _PRODUCTS or rule.kind is Kind.REDUCTION:
+                chain.ends[user] = None
+            elif rule.kind not in (Kind.VIEW, Kind.POINTWISE) or elements(user) != elements(first):
+                return None
+            elif user not in chain.scores:
+                pending.append(user)
+    for second in (end for end in chain.ends if end.target in _PRODUCTS):
+        width = value(second).shape[-1 if second.args[0] in chain.scores else -2]
+        if aot.hint(width) > MOST_FEATURES:
+            return None
+    return chain if chain.ends else None
+
+
+def _reaches_forward_use(node: Node) -> bool:
+    """False for the aliases that autograd makes of what it saves."""
+    if packet(node) not in (aten.alias, aten.detach):
+        return True
+    return any(not aot.is_backward(user) and _reaches_forward_use(user) for user in node.users)
+
+
+def recompute_scores(graph: Graph, options: Options) -> None:
+    """In a joint graph, has the backward pass compute the scores again from the saved statistics."""
+    if not any(map(aot.is_backward, graph.nodes)):
+        return
+    for chain in find(graph, options, forward_only=True):
+        seconds = [end for end in chain.ends if end.target in _PRODUCTS]
+        if not seconds:
+            continue
+        for second in seconds:
+            _sum_over_features(second)
+        for end in chain.ends:
+            if end not in seconds:
+                aot.always_save(end)
+        for node in _cheaper_than_saved(chain):
+            aot.always_recompute(node)
+
+
+def _cheaper_than_saved(chain: Chain) -> set[Node]:
+    """The scores, the masks and biases of their size, and operands that are only repeated."""
+    first = next(iter(chain.scores))
+    area = math.prod(map(aot.hint, value(first).shape[-2:]))
+    found = set(chain.scores)
+    pending = [x for node in found if node.target not in _PRODUCTS for x in node.all_input_nodes]
+    while pending:
+        node = pending.pop()
+        rule = rule_for(node.target) if node.op == "call_function" else None
+        cheap = rule is not None and rule.kind in (Kind.VIEW, Kind.POINTWISE, Kind.SOURCE)
+        if node not in found and cheap and (elements(node) >= area or _is_formula(node)):
+            found.add(node)
+            pending += node.all_input_nodes
+    found.update(u for node in list(found) for u in node.users if packet(u) in (aten.alias, aten.detach))
+    for operand in (x for product in chain.products for x in product.all_input_nodes):
+        path = []
+        while aot.is_view(operand) or packet(operand) is aten.clone:
+            path.append(operand)
+            operand = operand.all_input_nodes[0]
+        found.update(path if path and elements(path[0]) > elements(operand) else ())
+    return found
+
+
+def _is_formula(node: Node, depth: int = 8) -> bool:
+    """Whether a node depends on no tensor that the graph is given."""
+    if not isinstance(value(node), torch.Tensor):
+        return True
+    plain = node.op == "call_function" and rule_for(node.target) is not None and depth > 0
+    return plain and all(_is_formula(x, depth - 1) for x in node.all_input_nodes)
+
+
+def _sum_over_features(output: Node) -> None:
+    """With O = P @ V and dP = dO @ V.T, the sum of P * dP over keys is that of O * dO over features."""
+    weights, values = output.args
+    wanted = _factors(weights)
+    transposes = (user for user in values.users if _is_transpose(user))
+    for gradient in (p for t in transposes for p in t.users if p.target in _PRODUCTS and p.args[1] is t):
+        for total in _sums_after(gradient):
+            if _factors(total.args[0]) == wanted + Counter([gradient]):
+                dtype = value(total).dtype
+                wide = [call(total, aten._to_copy.default, x, dtype=torch.float32) for x in (output, gradient.args[0])]
+                rows = call(total, aten.sum.dim_IntList, call(total, aten.mul.Tensor, *wide), [-1])
+                shape = [-1 if isinstance(n, torch.SymInt) else n for n in value(total).shape]
+                if shape.count(-1) > 1:
+                    shape = [call(total, aten.sym_size.int, total.args[0], at) for at in range(len(shape) - 1)] + [1]
+                rows = call(total, aten.view.default, rows, shape)
+                replace(total, call(total, aten._to_copy.default, rows, dtype=dtype))
+
+
+def _is_transpose(node: Node) -> bool:
+    if packet(node) is aten.permute:
+        return list(node.args[1])[-2:] == [len(node.args[1]) - 1, len(node.args[1]) - 2]
+    last = value(node).ndim - 2 if packet(node) is aten.transpose else 0
+    swaps = packet(node) is aten.transpose and {a % (last + 2) for a in node.args[1:]} == {last, last + 1}
+    return swaps or packet(node) is aten.t
+
+
+def _sums_after(node: Node) -> list[Node]:
+    """The sums over the last axis of `node` times other things."""
+    found = []
+    for user in node.users:
+        if user.target is aten.sum.dim_IntList and len(user.args) == 3 and user.args[2]:
+            rank = value(node).ndim
+            found += [user] * ([axis % rank for axis in user.args[1] or ()] == [rank - 1])
+        elif packet(user) is aten.mul or _keeps_rows(user):
+            found += _sums_after(user)
+    return list(dict.fromkeys(found))
+
+
+def _keeps_rows(node: Node) -> bool:
+    """Whether a node has its input's elements in their order, in rows of the same length."""
+    if packet(node) not in (*_CASTS, *_RESHAPES, aten.clone):
+        return False
+    new, old = value(node), value(node.args[0])
+    same = aot.known_equal(new.numel(), old.numel()) and new.shape[-1:] == old.shape[-1:]
+    return same and new.is_floating_point()
+
+
+def _factors(node: object) -> Counter[object]:
+    """The nodes and numbers whose product a node is, but for rounding."""
+    if not isinstance(node, Node):
+        return Counter([node])
+    if packet(node) is aten.mul:
+        return _factors(node.args[0]) + _factors(node.args[1])
+    return _factors(node.args[0]) if _keeps_rows(node) else Counter([node])

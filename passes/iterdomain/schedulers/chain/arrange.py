@@ -1,0 +1,187 @@
+"""Gives the stages of a streamed chain their loops, their threads and their tiles in shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from fuser.dialects.index import ONE, TRUE, Var, divides
+from fuser.dialects.kernel.control import extent_of, size_of
+from fuser.dialects.kernel.hopper import CHUNK, LINE
+from fuser.dialects.kernel.instructions import WORD
+from fuser.passes.iterdomain import values
+from fuser.passes.iterdomain.loops import Bound, Tiles
+from fuser.passes.iterdomain.schedule import Stage
+from fuser.passes.iterdomain.schedulers.chain.plan import DEPTH, MOST_FEATURES, Plan, is_stageable
+from fuser.passes.iterdomain.schedulers.chain.stream import Stream
+from fuser.passes.iterdomain.schedulers.copies import by_threads
+from fuser.passes.iterdomain.schedulers.matmul.problem import (
+    alignment,
+    operands,
+    stride_along,
+    tma_can_address,
+)
+from fuser.passes.iterdomain.values import Value
+
+
+class Arrangement:
+    def __init__(self, stream: Stream, plan: Plan) -> None:
+        self.stream, self.plan, self.schedule = stream, plan, stream.schedule
+        self.name, self.by_tma = plan.instruction.name, bool(plan.instruction.queue)
+        self.schedule.set_resident(1)
+        loops = Tiles(self.schedule.add_stage("tiles", stream.scores, ()))
+        self.down, self.row = loops.cut(stream.row, plan.tile[0])
+        self.step, self.column = loops.cut(stream.column, plan.columns)
+        self.schedule.stages.remove(loops.stage)
+
+    def apply(self) -> None:
+        stream, schedule = self.stream, self.schedule
+        for stage in stream.firsts:
+            self._first(stage)
+        if self.plan.staged:
+            self._stage_reads()
+        for stage in stream.seconds:
+            self._second(stage)
+        for stage in stream.outputs:
+            self._output(stage)
+        reference = stream.firsts[0]
+        schedule.transform_like(reference, stream.between)
+        schedule.parallelize_like(reference, stream.between)
+        for stage in stream.between:
+            loops = Tiles(stage)
+            stage.inline(loops.position(self.step) + (self.step in stage.kept_axes))
+            if stage in stream.masked:
+                stage.parallelize([kind for _, kind in stage.loops].index("mma"), "unswitch")
+
+    def _outer(self, loops: Tiles) -> list[Bound]:
+        """Hands out the tiles, so that blocks that run together stream the same operands."""
+        stream, plan, down = self.stream, self.plan, self.down
+        if stream.row in loops.axes:
+            loops.cut(stream.row, plan.tile[0])
+        if stream.column in loops.axes:
+            loops.cut(stream.column, plan.columns)
+        order = [*stream.batch, down]
+        if plan.uneven:
+            loops.stage.reverse(at := loops.position(down))
+            order[-1] = loops.axes[at]
+            if stream.batch:
+                count = size_of(stream.batch)
+                size = next(n for n in range(min(plan.together, count.hi), 0, -1) if divides(n, count))
+                group, member = loops.cut(loops.join(*stream.batch), size)
+                order = [group, order[-1], member]
+        number = loops.join(*order)
+        if not plan.blocks:
+            return [(number, "BIDx")]
+        wave, block = loops.cut(number, plan.blocks)
+        return [(block, "BIDx"), (wave, "serial")]
+
+    def _rows(self, loops: Tiles) -> tuple[tuple[Var, str], Var]:
+        group, row = loops.cut(self.row, self.plan.instruction.m)
+        return (group, "TIDz"), row
+
+    def _first(self, stage: Stage) -> None:
+        whole = k = stage.domain[-1]
+        streams = whole.hi >= MOST_FEATURES
+        for operand in operands(stage):
+            side = self.stream.column if self.stream.column in values.variables([operand]) else self.stream.row
+            self._load([stage], operand, side, whole, DEPTH if streams else 0)
+        loops = Tiles(stage)
+        outer, steps = self._outer(loops), []
+        if streams:
+            step, k = loops.cut(whole, DEPTH)
+            steps.append((step, "serial"))
+        group, row = self._rows(loops)
+        loops.nest([*outer, (self.step, "serial")], [*steps, group])
+        loops.put_last(row, self.column, k).use_tensor_cores(self.name)
+
+    def _second(self, stage: Stage) -> None:
+        width = stage.keeps[-1]
+        term = values.term_of(stage.values[0])
+        self._load([stage], term.args[1].args[0], self.stream.column, width, 0)
+        loops = Tiles(stage)
+        outer = self._outer(loops)
+        group, row = self._rows(loops)
+        loops.nest(outer, [(self.step, "serial"), group])
+        loops.put_last(row, width, self.column).use_tensor_cores(self.name)
+        if self.plan.delay:
+            stage.delay()
+
+    def _cache(self, readers: Sequence[Stage], value: Value, axes: Sequence[Var]) -> Tiles:
+        """A stage in shared memory that has the number of the tile, also if `value` needs none."""
+        stream = self.stream
+        down = [] if stream.row in axes else [self.down]
+        (cache,) = self.schedule.cache_reads(readers, [value], "shared", [*stream.batch, *down, *axes])
+        return Tiles(cache)
+
+    def _load(self, readers: list[Stage], operand: Value, side: Var, other: Var, depth: int) -> None:
+        """The tile of an operand. With a `depth`, `other` is walked in steps of that."""
+        stream, plan = self.stream, self.plan
+        streamed = side is stream.column or bool(depth)
+        extra = [self.step] * (streamed and side is not stream.column)
+        tile = self._cache(readers, operand, [side, other, *extra])
+        shared = self._outer(tile) + [(self.step, "serial")] * streamed
+        along_side = stride_along(operand, (side,)) is ONE and stride_along(operand, (other,)) is not ONE
+        fast, slow = (side, other) if along_side else (other, side)
+        is_read = operand.op == "read"
+        boxed = self.by_tma and is_read and tma_can_address(self._unpadded(operand), (fast,), [(slow,)])
+        aligned = alignment(operand, (fast,)) if is_read else 0
+        via = "tma" if boxed else "cp.async" if aligned >= WORD else None
+        if depth:
+            step, other = tile.cut(other, depth)
+            shared.append((step, "serial"))
+        pair = [self.row if side is stream.row else self.column, other]
+        tile.put_last(*(pair[::-1] if along_side else pair)).copy_via(via).set_tile_layout()
+        own: list[Bound] = list(tile.stage.loops[-3:])
+        if not boxed:
+            own = by_threads(tile, plan.instruction, plan.groups, max(aligned // operand.dtype.size, 1))
+        tile.nest(shared, own)
+        if streamed and via and plan.slots > 1:
+            tile.stage.circular_buffer(plan.slots * (2 if depth else 1), warp_specialized=boxed)
+        elif boxed and plan.blocks:
+            tile.stage.circular_buffer(1, warp_specialized=True)
+
+    def _unpadded(self, access: Value) -> Value:
+        """The access without the mask for padding, which TMA does not need."""
+        used = {v for e in access.index for v in e.vars}
+        return access.with_(mask=TRUE) if access.mask is self.stream.inside(used) else access
+
+    def _stage_reads(self) -> None:
+        """Has the producer load the biases, masks and statistics that a step needs."""
+        stream = self.stream
+        for read in dict.fromkeys(read for stage in stream.between for read in stage.reads):
+            if read.stage.array is None or not is_stageable(self._unpadded(read), stream.row, stream.column):
+                continue
+            axes = [axis for axis in (stream.row, stream.column) if axis in values.variables([read])]
+            tile = self._cache([stage for stage in stream.between if read in stage.reads], read, axes)
+            tile.stage.copy_via("tma").circular_buffer(self.plan.slots, warp_specialized=True)
+            shared, own = [*self._outer(tile), (self.step, "serial")], [(self.column, "bulk")]
+            if len(axes) > 1:
+                own = list(tile.put_last(self.row, self.column).set_tile_layout().loops[-3:])
+            tile.nest(shared, own)
+
+    def _output(self, stage: Stage) -> None:
+        stream, loops = self.stream, Tiles(stage)
+        width = stage.domain[len(stream.scores) - 1 :]
+        outer = self._outer(loops)
+        group, row = self._rows(loops)
+        if not width:
+            self.schedule.transform_like(stream.firsts[0], [stage])
+            self.schedule.parallelize_like(stream.firsts[0], [stage])
+            stage.inline(len(outer))
+            return
+        (column,), write = width, self._unpadded(stage.writes[0].with_(args=()))
+        size = write.dtype.size
+        staged = self.plan.stores and len(stage.writes) == 1 and size in (2, 4)
+        staged = staged and tma_can_address(write, (column,), [(stream.row,)])
+        true = next(old for old, new in stream.padded.items() if new is column)
+        if staged := staged and divides(CHUNK, extent_of(true) * size):
+            span = math.gcd(column.hi + 1, LINE // size)
+            panel, column = loops.cut(column, span)
+            computed = Tiles(stage.cache_before("shared", via="tma"))
+            loops.nest(outer, [group, (panel, "bulk"), (row, "bulk"), (column, "bulk")])
+            order = [*map(computed.position, (group[0], panel, row, column))]
+            loops = Tiles(computed.stage.set_layout(order, swizzle=span * size))
+            loops.nest(outer, [group, (panel, "unroll")])
+        else:
+            loops.nest(outer, [group])
+        loops.put_last(row, column).hold_as_accumulator(self.name, stmatrix=staged)

@@ -1,0 +1,177 @@
+"""Finds the conditions that hide terms of a chain, and the tiles in which any is shown."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from fuser.dialects.dtypes import BOOL, F16, F32
+from fuser.dialects.index import (
+    TRUE,
+    ZERO,
+    Expr,
+    Var,
+    all_of,
+    conjuncts,
+    less,
+    loop_var,
+    maximum,
+    minimum,
+    stride_of,
+    substitute,
+)
+from fuser.dialects.index.algebra import bounds
+from fuser.dialects.kernel.control import extent_of
+from fuser.passes.iterdomain import values
+from fuser.passes.iterdomain.schedulers.chain.terms import number, operands, scaling, widened
+from fuser.passes.iterdomain.values import Value, apply, constant
+
+FAR_BELOW = -5e8
+"""A score below this is hidden, in a row that shows some other."""
+HIDDEN = constant(-math.inf, F32)
+
+
+def parts_of(condition: Value, holds: bool = True) -> list[Value]:
+    """Conditions that together say that `condition` holds, or that it does not."""
+    if args := operands(condition, "not"):
+        return parts_of(args[0], not holds)
+    if args := operands(condition, "and" if holds else "or"):
+        return [part for arg in args for part in parts_of(arg, holds)]
+    if condition.op == "constant" and bool(condition.detail) == holds:
+        return []
+    if condition.op == "test" and holds:
+        return [values.test(part, _binds(condition, part)) for part in conjuncts(condition.mask)]
+    if condition.op == "test" and condition.mask.op == "lt":
+        return [values.test(less(-1, condition.mask.args[0]), condition.binds)]
+    return [condition if holds else apply("not", condition)]
+
+
+def _binds(test: Value, part: Expr) -> list[Value]:
+    return [bind for bind in test.binds if bind.detail in part.vars]
+
+
+def select(conditions: Sequence[Value], chosen: Value, otherwise: Value) -> Value:
+    """Tests of indices come last and as one, so that whole tiles can go without them."""
+    tests = [c for c in conditions if c.op == "test"]
+    if data := [c for c in conditions if c.op != "test"]:
+        chosen = apply("where", functools.reduce(functools.partial(apply, "and"), data), chosen, otherwise)
+    whole = all_of(test.mask for test in tests)
+    binds = list(dict.fromkeys(bind for test in tests for bind in _binds(test, whole)))
+    return chosen if whole is TRUE else apply("where", values.test(whole, binds), chosen, otherwise)
+
+
+def unmasked(score: Value, row: Var, column: Var) -> tuple[Value, list[Value]]:
+    """The score where it is shown, and the conditions for that.
+
+    A finite mask counts only if it is the only one, and each row is proved to show some key.
+    """
+    plain, conditions = _peeled(score, FAR_BELOW)
+    tests = [c.mask for c in conditions if c.op == "test" and not c.binds]
+    rows, columns = extent_of(row), extent_of(column)
+    witnesses = (ZERO, columns - 1, row + 0, row + columns - rows)
+    shown = (
+        all_of([less(-1, key), less(key, columns), *(substitute(t, {column: key}) for t in tests)])
+        for key in witnesses
+    )
+    if len(tests) == len(conditions) and TRUE in shown:
+        return plain, conditions
+    return _peeled(score, -math.inf)
+
+
+def _peeled(score: Value, hidden: float) -> tuple[Value, list[Value]]:
+    def hides(value: Value) -> bool:
+        known = number(value)
+        return known is not None and known <= hidden
+
+    if score.op == "cast" and (args := operands(score.args[0], "where")):
+        score = apply("where", args[0], *map(widened, args[1:]))
+    if (args := operands(score, "where")) and any(map(hides, args[1:])):
+        shown = hides(args[2])
+        plain, conditions = _peeled(args[2 - shown], hidden)
+        return plain, [*conditions, *parts_of(args[0], shown)]
+    if args := operands(score, "fma"):
+        added, conditions = _peeled(args[2], hidden)
+        if conditions:
+            plain = apply("mul", *args[:2]) if number(added) == 0 else apply("fma", *args[:2], added)
+            return plain, conditions
+    if args := operands(score, "add"):
+        (a, first), (b, second) = (_peeled(arg, hidden) for arg in args)
+        if first or second:
+            return a if number(b) == 0 else b if number(a) == 0 else apply("add", a, b), first + second
+    inner, scale = scaling(score)
+    if inner is not score and scale > 0:
+        plain, conditions = _peeled(inner, -math.inf)
+        if conditions:
+            return apply("mul", plain, constant(scale, F32)), conditions
+    return score, []
+
+
+def needed_by(term: Value) -> list[Value]:
+    """Conditions of which any that fails makes `term` 0."""
+    found: dict[Value, list[Value]] = {}
+    for node in values.postorder([term]):
+        name, args = node.detail if node.op == "apply" else node.op, node.args
+        needs = [found[arg] for arg in args]
+        if name == "cast" and args[0].dtype is BOOL:
+            own = parts_of(args[0])
+        elif name in ("cast", "div", "neg", "mul"):
+            own = needs[0] + (needs[1] if name == "mul" else [])
+        elif name == "where" and 0 in map(number, args[1:]):
+            shown = number(args[2]) == 0
+            own = parts_of(args[0], shown) + needs[2 - shown]
+        elif name in ("add", "sub", "fma"):
+            own = [c for some in needs[:-1] for c in some if c in needs[-1]]
+        elif name in ("exp", "exp2"):
+            own = _peeled((operands(args[0], "sub") or args)[0], -math.inf)[1]
+        else:
+            own = []
+        found[node] = list(dict.fromkeys(own))
+    return found[term]
+
+
+def plainly(term: Value) -> Value:
+    """`term`, with each of its masks spelled as `select` spells it."""
+
+    def change(node: Value) -> Value:
+        args = operands(node, "where")
+        if not args or all(arg.op != "constant" for arg in args[1:]):
+            return node
+        holds = args[2].op == "constant"
+        return select(parts_of(args[0], holds), args[2 - holds], args[1 + holds])
+
+    return values.rewrite([term], change)[0]
+
+
+def live_tiles(
+    tests: Sequence[Value], row: Var, column: Var, tile: tuple[int, int]
+) -> tuple[Value, Value] | None:
+    """The first tile of columns in which the rows of a tile may pass all tests, and the end."""
+    rows, columns = tile
+    inside, step = loop_var("$row", rows), loop_var("$step", extent_of(column) // columns)
+    lane = loop_var("$column", columns)
+    first, end = ZERO, extent_of(step)
+    binds: list[Value] = []
+    for test in filter(functools.partial(is_bound, row=row, column=column), tests):
+        at = {row: row // rows * rows + inside, column: step * columns + lane}
+        least = bounds(substitute(test.mask.args[0], at), frozenset((inside, lane)), False)[0]
+        slope = stride_of(least, step)
+        if slope is not None and slope.lo == slope.hi != 0:
+            rest, binds = least - slope * step, [*binds, *test.binds]
+            if slope.lo > 0:
+                end = minimum(end, (slope - 1 - rest) // slope)
+            else:
+                first = maximum(first, rest // -slope + 1)
+    if first is ZERO and end is extent_of(step):
+        return None
+    ends = [values.index(e, [b for b in dict.fromkeys(binds) if b.detail in e.vars]) for e in (first, end)]
+    return ends[0], ends[1]
+
+
+def is_bound(condition: Value, row: Var, column: Var) -> bool:
+    """Whether a condition compares the column with something that a whole tile of rows knows."""
+    if condition.op != "test" or condition.mask.op != "lt":
+        return False
+    slope = stride_of(condition.mask.args[0], column)
+    fixed = values.variables(condition.binds).isdisjoint((row, column))
+    return fixed and slope is not None and slope.lo == slope.hi

@@ -1,0 +1,174 @@
+"""Chooses the tile of a chain, and what else it takes of a multiprocessor."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+
+from fuser.dialects.index import Var, estimate
+from fuser.dialects.kernel.control import extent_of, size_of
+from fuser.dialects.kernel.instructions import Product, product_for
+from fuser.passes.iterdomain import values
+from fuser.passes.iterdomain.schedulers.accesses import ceil_div
+from fuser.passes.iterdomain.schedulers.chain import masks
+from fuser.passes.iterdomain.schedulers.chain.problem import require
+from fuser.passes.iterdomain.schedulers.chain.stream import FEATURES
+from fuser.passes.iterdomain.schedulers.chain.terms import Terms, product
+from fuser.passes.iterdomain.schedulers.knobs import Knobs
+from fuser.passes.iterdomain.schedulers.matmul.problem import tma_can_address
+from fuser.passes.iterdomain.values import Value
+
+COLUMNS = (256, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32, 16)
+MOST_FEATURES = 256
+"""The widest second product, and the longest K of a first one that is loaded at once."""
+DEPTH = 64
+"""A longer K goes in tiles of this."""
+TILE_REGISTERS = {1: 200, 2: 200, 3: 128, 4: 176, 8: 176}
+"""By the number of warpgroups, or of 4 or 8 warps, the registers that a thread can spare for tiles."""
+RESERVED = 2048
+"""Shared memory for mbarriers, and the gaps that alignment leaves."""
+STEP_COLUMNS = 24
+"""The work of one step that does not grow with its columns, counted in columns."""
+START_COLUMNS = 256
+"""The same for a tile's start and its epilogue."""
+SPEED = {1: 0.6, 2: 1.0, 3: 1.08, 4: 0.9, 8: 1.0}
+"""How well that many warpgroups or warps keep a multiprocessor busy."""
+MIN_STEPS = 4
+"""The fewest steps that are worth a block of their own."""
+L2_BYTES = 24 << 20
+"""Blocks that run together should stream no more than this."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A block has `groups` warpgroups or warps, each with the rows of one instruction.
+
+    It streams `columns` at a time through rings of `slots`, and `parts` blocks share a row. With
+    `delay`, second products run a step late. `staged` reads go through rings too, and with `stores`
+    wide outputs leave by TMA. If there are `blocks`, that many take the tiles in waves. If `uneven`,
+    a mask gives tiles unequal work, so the last rows go first, in `together` batches at a time.
+    """
+
+    instruction: Product
+    groups: int
+    columns: int
+    slots: int = 2
+    parts: int = 1
+    delay: bool = False
+    staged: bool = False
+    stores: bool = False
+    blocks: int = 0
+    uneven: bool = False
+    together: int = 1
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.groups * self.instruction.m, self.columns
+
+
+def _length(axis: Var, side: int = 1) -> int:
+    return ceil_div(estimate(extent_of(axis)), side) * side
+
+
+class Planner:
+    """Raises NoChain if no tile fits."""
+
+    def __init__(self, found: Terms, knobs: Knobs) -> None:
+        self.chain = chain = found.chain
+        self.knobs, self.target = knobs, chain.schedule.target
+        products = [*chain.firsts.values(), *chain.seconds.values()]
+        types = {factors.streamed.dtype for factors in products}
+        require(len(types) == 1, "their operands are all float16 or all bfloat16")
+        instruction = product_for(self.target, *[*types] * 2)
+        require(instruction, "the GPU has tensor cores")
+        assert instruction is not None
+        self.instruction = instruction
+        for factors in products:
+            require(not extent_of(factors.axis).vars, "the sizes of their heads are static")
+        self.depths = [_length(f.axis, FEATURES) for f in chain.firsts.values()]
+        self.widths = [_length(f.axis, FEATURES) for f in chain.seconds.values()]
+        narrow = max(self.widths, default=0) <= MOST_FEATURES
+        require(narrow, f"the second has at most {MOST_FEATURES} columns")
+        require(not self.widths or max(self.depths) <= 2 * MOST_FEATURES, "the first has a short K")
+        inner = [product(term.inner) for term in found.sums.values()]
+        conditions = [c for term in inner for c in masks.needed_by(term)]
+        if found.score is not None:
+            conditions += masks.unmasked(found.score, chain.row, chain.column)[1]
+        self.uneven = any({chain.row, chain.column} <= chain.uses(c) for c in conditions)
+        roots = [*inner, *(x for parts in found.others.values() for x in parts)]
+        nodes = values.postorder(roots + [found.score] * (found.score is not None))  # type: ignore[operator]
+        self.reads = [node for node in nodes if is_stageable(node, chain.row, chain.column)]
+        self.has_softmax = found.score is not None
+        self.batch = estimate(size_of(chain.batch))
+
+    def choose(self) -> Plan:
+        by_tma = bool(self.instruction.queue)
+        counts = (2, 3, 1) if by_tma else (8, 4)
+        plans = [
+            Plan(self.instruction, groups, columns, slots, uneven=self.uneven)
+            for slots, groups, columns in itertools.product((2, 1), counts, COLUMNS)
+        ]
+        plans = [replace(plan, staged=by_tma and bool(self.reads)) for plan in plans] + plans
+        fitting = [plan for plan in plans if self._fits(plan)]
+        require(fitting, "their tiles fit the registers and shared memory together")
+        best = fitting[0]
+        alike = [p for p in fitting if (p.slots, p.staged) == (best.slots, best.staged)]
+        ranked = sorted(map(self._split, alike), key=self._time)
+        plan = ranked[min(self.knobs.runner_up, len(ranked) - 1)]
+        many, processors = self._tiles(plan), self.target.multiprocessors
+        wishes: list[dict[str, int]] = [{"delay": by_tma and self.has_softmax and plan.slots > 1}]
+        if by_tma and plan.parts == 1 and plan.slots > 1:
+            wishes += [{"blocks": processors}] * (many > processors and not self.uneven)
+            wishes += [{"stores": True}] * (_length(self.chain.row) >= plan.instruction.m)
+        for wish in [*wishes, *({"slots": slots} for slots in (3, 4) if by_tma)]:
+            if self._fits(wider := replace(plan, **wish)):  # type: ignore[arg-type]
+                plan = wider
+        streamed = 2 * _length(self.chain.column) * sum([*self.depths, *self.widths])
+        return replace(plan, together=max(L2_BYTES // streamed, 1) if self.uneven else 1)
+
+    def _tiles(self, plan: Plan) -> int:
+        return self.batch * _length(self.chain.row, plan.tile[0]) // plan.tile[0]
+
+    def _split(self, plan: Plan) -> Plan:
+        """With too few tiles to fill the device, blocks share out the streamed axis."""
+        steps = _length(self.chain.column, plan.columns) // plan.columns
+        parts = min(self.target.multiprocessors // self._tiles(plan), steps // MIN_STEPS)
+        return replace(plan, parts=ceil_div(steps, ceil_div(steps, parts))) if parts > 1 else plan
+
+    def _time(self, plan: Plan) -> float:
+        rows, columns = plan.tile
+        steps = ceil_div(_length(self.chain.column, columns) // columns, plan.parts)
+        work = self._tiles(plan) * plan.parts / self.target.multiprocessors
+        waves = max(work, 1) if self.uneven else -(-work // 1)
+        wasted = (rows + columns) * self.uneven + columns * (self.uneven and rows % columns != 0 != columns % rows)
+        walk = steps * (columns + STEP_COLUMNS) + wasted + START_COLUMNS * (1 + (plan.parts > 1))
+        return waves * walk * rows / SPEED[plan.groups]
+
+    def _fits(self, plan: Plan) -> bool:
+        (rows, columns), threads = plan.tile, plan.instruction.threads
+        scores = plan.instruction.m * columns // threads
+        sums = plan.instruction.m * sum(self.widths) // threads
+        # Packed weights take the place of scores, unless the next scores are already under way.
+        weights = scores * len(self.widths) // 2 if self.has_softmax else scores // 4
+        if scores * len(self.depths) + sums + weights > TILE_REGISTERS[plan.groups]:
+            return False
+        held = sum(2 * rows * depth for depth in self.depths if depth <= MOST_FEATURES)
+        ring = sum(
+            2 * (columns * depth if depth <= MOST_FEATURES else (rows + columns) * DEPTH * 2)
+            for depth in self.depths
+        )
+        ring += 2 * columns * sum(self.widths)
+        for read in self.reads if plan.staged else ():
+            height = rows if self.chain.row in values.variables([read]) else 1
+            ring += max(height * columns * read.dtype.size, RESERVED // 8)
+        outputs = [s for s in self.chain.outputs if s in self.chain.widths]
+        stored = sum(rows * _length(self.chain.widths[s], FEATURES) * s.writes[0].dtype.size for s in outputs)
+        return held + plan.slots * ring + stored * plan.stores + RESERVED <= self.target.shared
+
+
+def is_stageable(node: Value, row: Var, column: Var) -> bool:
+    """Whether this reads an argument along the streamed axis, in rows that TMA can load."""
+    if node.op != "read" or node.stage.array is None or node.dtype.size == 1:
+        return False
+    used = values.variables([node])
+    return column in used and tma_can_address(node, (column,), [(row,)] * (row in used))

@@ -1,0 +1,335 @@
+"""Rewrites a chain into stages that walk the streamed axis once, a tile at a time.
+
+The axes are padded to whole tiles. Arguments read as 0 past their ends, and each reduction gets its
+identity there, so no stage needs a guard.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from fuser.dialects.dtypes import F32, I32, I64
+from fuser.dialects.index import (
+    TRUE,
+    ZERO,
+    Expr,
+    Var,
+    all_of,
+    ceildiv,
+    const,
+    less,
+    stride_of,
+    substitute,
+)
+from fuser.dialects.kernel.control import extent_of
+from fuser.dialects.reducers import REDUCERS
+from fuser.passes.iterdomain import values
+from fuser.passes.iterdomain.schedule import Stage
+from fuser.passes.iterdomain.schedulers.chain import masks, terms
+from fuser.passes.iterdomain.schedulers.chain.masks import HIDDEN, select
+from fuser.passes.iterdomain.schedulers.chain.terms import Terms, product
+from fuser.passes.iterdomain.tensor_cores import PAIR, ROW_LANES
+from fuser.passes.iterdomain.values import Value, apply, constant
+
+FEATURES = 16
+"""The axes of the products are padded to a multiple of this."""
+MIN_SUMMARISED = 8
+"""With fewer tiles in a row, a kernel that finds the live ones in data costs more than it spares."""
+EXACT = 1 << 24
+"""Integers up to this are exact in float32."""
+
+
+class Stream:
+    """The new stages of a schedule. `step` is the axis that counts the tiles of `column`.
+
+    `firsts` and `seconds` are the products. `between` are the other stages of one step, and those
+    that are `masked` evaluate a mask. `outputs` follow the walk. With several `parts`, each is a
+    batch of its own, and the stages `merging` join them in later launches. The `summaries` run in
+    earlier ones, and find the live tiles of masks that are data.
+    """
+
+    def __init__(self, found: Terms, tile: tuple[int, int], parts: int = 1) -> None:
+        self.chain = chain = found.chain
+        self.terms, self.tile, self.schedule = found, tile, chain.schedule
+        sides = {chain.row: tile[0], chain.column: tile[1]}
+        sides |= {f.axis: FEATURES for f in (*chain.firsts.values(), *chain.seconds.values())}
+        self.padded = {axis: self._pad(axis, side) for axis, side in sides.items()}
+        self._renaming: dict[Var, Var] = self.padded
+        self.row, self.column = self.padded[chain.row], self.padded[chain.column]
+        self.step = self.schedule.axes.split(self.column, const(tile[1]), False, ZERO).outputs[0]
+        self.part = [self.schedule.axes.root(const(parts), "part")] * (parts > 1)
+        self.batch = (*chain.batch, *self.part)
+        self.rows, self.scores = (*self.batch, self.row), (*self.batch, self.row, self.column)
+        self.firsts: list[Stage] = []
+        self.seconds: list[Stage] = []
+        self.between: list[Stage] = []
+        self.masked: list[Stage] = []
+        self.summaries: list[Stage] = []
+        self.merging: list[Stage] = []
+        self._known: dict[tuple[Stage, int], Value] = {}
+        self._where = next(iter(chain.firsts)).where
+        self.schedule.stages = []
+
+        for old, factors in chain.firsts.items():
+            pair = [self._moved(x) for x in (factors.of_rows, factors.streamed)]
+            stage = self._product("scores", self.scores, self.padded[factors.axis], pair)
+            self.firsts.append(stage)
+            self._known[old, 0] = stage.read_all()[0]
+        self._walk()
+        self.outputs = [self._partial(s) for s in self._lasting] if self.part else self._finish(chain.outputs)
+        if self.part:
+            self._merge()
+
+    def _pad(self, axis: Var, side: int) -> Var:
+        extent = ceildiv(extent_of(axis), side) * side
+        return axis if extent is axis.extent else self.schedule.axes.root(extent, f"padded_{axis}")
+
+    def inside(self, axes: Sequence[Var] | set[Var]) -> Expr:
+        """Whether those of `axes` that are padded are within their true extents."""
+        return all_of(less(new, extent_of(old)) for old, new in self.padded.items() if new in axes)
+
+    def _moved(self, value: Value, domain: Sequence[Var] = ()) -> Value:
+        """A value of the chain, in terms of the new axes and stages."""
+
+        def change(node: Value) -> Value:
+            if node.op == "read" and node.stage.array is None:
+                return self._known[node.stage, node.detail]
+            node = values.substituted(node, self._renaming)
+            if node.op in ("read", "write"):
+                used = {v for e in node.index for v in e.vars}
+                inside = self.inside(used if node.op == "read" else domain)
+                return node.with_(mask=all_of([node.mask, inside]))
+            return self._cheaper(node) if node.op == "cast" else node
+
+        return values.rewrite([value], change)[0]
+
+    def _cheaper(self, cast: Value) -> Value:
+        """Converts a distance to a float once for a thread's row of a tile, and adds constants."""
+        source = cast.args[0]
+        slope = stride_of(source.index[0], self.column) if source.op == "index" else None
+        if cast.dtype is not F32 or slope is None or slope.lo != slope.hi or slope is ZERO:
+            return cast
+        block, place = PAIR * ROW_LANES, self.column % self.tile[1]
+        known = (place // block * block + place % PAIR) * slope
+        parts = [source.index[0] - known, known]
+        if any(max(-e.lo, e.hi) >= EXACT for e in (*parts, source.index[0])):
+            return cast
+        return apply("add", *(values.cast(values.index(e, source.binds), F32) for e in parts))
+
+    def _stage(
+        self,
+        label: str,
+        keeps: Sequence[Var],
+        computed: Sequence[Value],
+        summed: Sequence[Var] = (),
+        reducers: Sequence[str] = (),
+    ) -> Stage:
+        stage = self.schedule.add_stage(label, (*keeps, *summed), computed)
+        stage.keeps, stage.reducers, stage.where = tuple(keeps), tuple(reducers), self._where
+        return stage
+
+    def _product(self, label: str, keeps: Sequence[Var], axis: Var, pair: Sequence[Value]) -> Stage:
+        term = apply("mul", *(values.cast(x, F32) for x in pair))
+        stage = self._stage(label, keeps, [term], [axis], ["sum"])
+        stage.matmul = True
+        return stage
+
+    def _work(self, label: str, computed: Sequence[Value], masked: bool = False) -> list[Value]:
+        """A stage that has values for each score."""
+        self.between.append(stage := self._stage(label, self.scores, computed))
+        self.masked += [stage] * masked
+        return stage.read_all()
+
+    def _walk(self) -> None:
+        found, chain = self.terms, self.chain
+        bounds = self._bounds()
+        inner = {s: masks.plainly(self._moved(product(term.inner))) for s, term in found.sums.items()}
+        needs = [
+            masks.needed_by(inner[s]) for s, term in found.sums.items() if not term.weighted
+        ] + [[]] * len(found.others)
+        self._lasting: dict[Stage, Stage] = {}
+        self.maximum: Stage | None = None
+        self._rescaled: list[Stage] = []
+        weight = factor = tops = None
+        if found.score is not None:
+            plain, hiding = masks.unmasked(found.score, chain.row, chain.column)
+            needs.append(hiding := [*map(self._moved, hiding)])
+            plain, scale = terms.scaling(plain) if terms.scaling(plain)[1] > 0 else (plain, 1.0)
+            self.scale, self.slope = scale, constant(scale * found.base, F32)
+        live = self._live([c for c in needs[0] if all(c in more for more in needs)] + bounds)
+        if found.score is not None:
+            (score,) = self._work("shown", [select(hiding + bounds, self._moved(plain), HIDDEN)], True)
+            weight, factor, tops = self._running_softmax(score)
+            self.maximum = self._stage("maximum", self.rows, [live(tops)], [self.step], ["max"])
+            self.between.append(self.maximum)
+            self._lasting[self.maximum] = self.maximum
+
+        def term(old: Stage) -> Value:
+            if weight is None or not found.sums[old].weighted:
+                return select(bounds, inner[old], terms.ZERO)
+            if not found.sums[old].inner:
+                return weight
+            safe = all(map(terms.is_small, found.sums[old].inner))
+            whole = apply("mul", weight, inner[old])
+            return whole if safe else select(bounds, whole, terms.ZERO)
+
+        def lasting(old: Stage, new: Stage) -> None:
+            if factor is not None and old in found.sums and found.sums[old].weighted:
+                new.values = [values.rescale(new.values[0], factor, self.step)]
+                self._rescaled.append(new)
+            new.values, self._lasting[old] = [*map(live, new.values)], new
+
+        for old in chain.statistics:
+            if old in found.sums:
+                parts, reducers = [term(old)], ("sum",)
+            elif old in found.others:
+                parts, reducers = [*map(self._moved, found.others[old])], old.reducers
+                empty = REDUCERS[reducers[0]].identity([part.dtype for part in parts])
+                parts = [select(bounds, x, constant(e, x.dtype)) for x, e in zip(parts, empty, strict=True)]
+            else:
+                continue
+            self.between.append(new := self._stage(old.label, self.rows, parts, [self.column], reducers))
+            lasting(old, new)
+        rounded = {s: values.cast(term(s), f.of_rows.dtype) for s, f in chain.seconds.items()}
+        if distinct := list(dict.fromkeys(rounded.values())):
+            held = dict(zip(distinct, self._work("weights", distinct, weight is None), strict=True))
+        for old, factors in chain.seconds.items():
+            pair = [held[rounded[old]], self._moved(factors.streamed)]
+            keeps = (*self.rows, self.padded[factors.axis])
+            self.seconds.append(new := self._product("weighted", keeps, self.column, pair))
+            lasting(old, new)
+
+    def _bounds(self) -> list[Value]:
+        """The conditions for a column to be one of the array, and of this part."""
+        tests = [self.inside([self.column])]
+        for part in self.part:
+            span = ceildiv(extent_of(self.step), extent_of(part)) * self.tile[1]
+            tests += [less(part * span - 1, self.column), less(self.column, part * span + span)]
+        return [values.test(test) for test in tests if test is not TRUE]
+
+    def _running_softmax(self, score: Value) -> tuple[Value, Value, Value]:
+        """The weights of a step, the factor for the sums before it, and its own maximum."""
+        steps = (*self.rows, self.step)
+        tile = self._stage("tile_maximum", self.rows, [score], [self.column], ["max"])
+        tile.keeps = steps
+        tile.split(-1, self.tile[1])
+        running = self._stage("running_maximum", steps, tile.read_all(), (), ["max"])
+        running.running = self.step
+        new, old = running.read_all()
+        shift = _finite(new)
+        correction = self._stage("correction", steps, [shift, self._weight(old, shift)])
+        self.between += [tile, running, correction]
+        shift, factor = correction.read_all()
+        return self._work("exponential", [self._weight(score, shift)])[0], factor, tile.read_all()[0]
+
+    def _weight(self, score: Value, shift: Value) -> Value:
+        """The difference comes first, so that the maximum's own weight is 1 at any size."""
+        return apply("exp2", apply("mul", apply("sub", score, shift), self.slope))
+
+    def _live(self, conditions: Sequence[Value]) -> functools.partial[Value]:
+        """What tells a term the tiles outside which one of `conditions` fails throughout."""
+        ends = masks.live_tiles(conditions, self.row, self.column, self.tile)
+        data = [c for c in conditions if not masks.is_bound(c, self.row, self.column)]
+        data = [c for c in data if self._can_summarise(c)]
+        if data and self.step.hi >= MIN_SUMMARISED - 1:
+            first, end = self._summarise([*data, *(c for c in conditions if c.op == "test" and not c.binds and c.mask.vars.isdisjoint(self.part))])
+            ends = (apply("max", first, ends[0]), apply("min", end, ends[1])) if ends else (first, end)
+        return functools.partial(_within, ends=ends, axis=self.step)
+
+    def _can_summarise(self, condition: Value) -> bool:
+        """Whether it needs no score, and is the same for some batches, so that it is cheap."""
+        reads = [node for node in values.postorder([condition]) if node.op == "read"]
+        used = values.variables([condition])
+        shared = any(axis not in used for axis in self.chain.batch)
+        return self.column in used and shared and all(read.stage.array for read in reads)
+
+    def _summarise(self, conditions: Sequence[Value]) -> tuple[Value, Value]:
+        root, used, (rows, columns) = self.schedule.axes.root, values.variables(conditions), self.tile
+        keeps = [axis for axis in self.batch if axis in used]
+        place: list[Expr] = list(keeps)
+        summed, at = [self.column], {}
+        if self.row in used:
+            down, row = root(extent_of(self.row) // rows, "tile"), root(const(rows), "row")
+            keeps, summed, at = [*keeps, down], [row, self.column], {self.row: down * rows + row}
+            place.append(self.row // rows)
+        step, steps = values.cast(values.index(self.column // columns), I32), self.step.hi + 1
+        ends = []
+        for label, none, reducer in (("first_tile", steps, "min"), ("last_tile", -1, "max")):
+            stage = self._stage(label, keeps, [select(conditions, step, constant(none, I32))], summed, [reducer])
+            stage.substitute(at)
+            stage.set_memory("global")
+            self.summaries.append(stage)
+            ends.append(values.cast(values.read(stage, 0, place), I64))
+        return ends[0], apply("add", ends[1], constant(1, I64))
+
+    def _partial(self, old: Stage) -> Stage:
+        """Stores what a part has found, without the padding."""
+        stage, true = self._lasting[old], {new: axis for axis, new in self.padded.items()}
+        keeps = [true.get(axis, axis) for axis in stage.keeps]
+        arrays = [self.schedule.add_temporary(stage.label, keeps, dtype) for dtype in stage.dtypes]
+        store, inside = self._stage(stage.label, stage.keeps, ()), self.inside(stage.keeps)
+        store.writes = [
+            values.write(value, array, stage.keeps, inside)
+            for value, array in zip(stage.read_all(), arrays, strict=True)
+        ]
+        return store
+
+    def _merge(self) -> None:
+        """The parts merge as the tiles of one part do, but against their common maximum.
+
+        Each element of an output merges the statistics of its row again, which spares a launch.
+        """
+        chain, true = self.chain, {new: axis for axis, new in self.padded.items()}
+        stored = dict(zip(self._lasting.items(), self.outputs, strict=True))
+        self._renaming, self.rows, maximum = {}, (*chain.batch, chain.row), self.maximum
+        for output in chain.outputs:
+            keeps = (*self.rows, *([chain.widths[output]] if output in chain.widths else ()))
+            shift = top = None
+            for (old, stage), store in stored.items():
+                index = [true.get(axis, axis) for axis in stage.keeps]
+                if not {*keeps, *self.part}.issuperset(index):
+                    continue
+                parts = [values.read(write.stage, 0, index) for write in store.writes]
+                if shift is not None and top is not None and stage in self._rescaled:
+                    parts = [apply("mul", parts[0], self._weight(top, shift))]
+                merged = self._stage(stage.label, keeps, parts, self.part, stage.reducers)
+                self._lasting[old] = merged
+                self.merging.append(merged)
+                if stage is maximum:
+                    top, shift, self.maximum = parts[0], _finite(merged.read_all()[0]), merged
+            self.merging += self._finish([output])
+        for stage in self.merging:
+            stage.run_later(1 + bool(self.summaries))
+
+    def _finish(self, wanted: Sequence[Stage]) -> list[Stage]:
+        """The outputs. Each result of the program is first put together from the new sums."""
+        found, chain = self.terms, self.chain
+        if self.maximum is not None:
+            top = self.maximum.read_all()[0]
+            top = top if self.scale == 1 else apply("mul", top, constant(self.scale, F32))
+            joint = [s for s in found.sums if s.reducers == ("max_sum_exp",)]
+            self._known |= {(stage, 0): top for stage in (*found.maxima, *joint)}
+        for old in (s for s in (*chain.statistics, *chain.seconds) if s in self._lasting):
+            results = self._lasting[old].read_all()
+            if old in found.sums:
+                term = found.sums[old]
+                moved = terms.Term([], False, [*map(self._moved, term.outer)], [*map(self._moved, term.shown)])
+                self._known[old, len(old.dtypes) - 1] = moved.finish(results[0])
+            else:
+                self._known |= {(old, part): value for part, value in enumerate(results)}
+        outputs = []
+        for old in wanted:
+            width = [self._renaming.get(w, w) for w in [chain.widths.get(old)] if w is not None]
+            outputs.append(stage := self._stage(old.label, (*self.rows, *width), ()))
+            stage.writes = [self._moved(write, stage.domain) for write in chain.terms[old]]
+        return outputs
+
+
+def _finite(maximum: Value) -> Value:
+    """What scores are shifted by: the maximum, or 0 while nothing has been shown."""
+    return apply("where", apply("ne", maximum, HIDDEN), maximum, terms.ZERO)
+
+
+def _within(term: Value, ends: tuple[Value, Value] | None, axis: Var) -> Value:
+    return values.live(term, *ends, axis) if ends else term

@@ -1,0 +1,76 @@
+"""After `delay-products`, a product that is `delayed` runs one iteration late.
+
+It is issued just after the loop's first product, so that `sink-waits` lets both run during the work
+that lies between them. The first iteration and the last product are peeled. That needs asynchronous
+products, and operands from registers or from rings with a producer; else nothing changes.
+
+    kernel.for j < n {                      first(0); between(0)
+      first(j)                              kernel.for j < n - 1 {
+      between(j)                              first(j + 1); second; between(j + 1)
+      second, delayed                       }
+    }                                       second
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from fuser.dialects.index import ZERO, less, loop_var, maximum
+from fuser.dialects.kernel.control import ForOp
+from fuser.dialects.kernel.rings import RingAcquireOp, RingWaitOp
+from fuser.dialects.kernel.tiles import MmaOp
+from fuser.dialects.navigation import block_of
+from fuser.dialects.op import Op, ops_in, walk
+from fuser.passes.kernel.common.batches import Batch, batches_in
+from fuser.passes.kernel.common.edits import clone, guarded
+
+
+@dataclass(frozen=True)
+class DelayProducts(ModulePass):
+    name = "delay-products"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for loop in walk(op, ForOp)[::-1]:
+            if loop.kind == "serial" and any(product.delayed for product in walk(loop, MmaOp)):
+                _delay(
+                    loop, [batch for batch in batches_in(loop) if batch.wait.parent is loop.body]
+                )
+        for product in walk(op, MmaOp):
+            product.delayed = False
+
+
+def _delay(loop: ForOp, batches: list[Batch]) -> None:
+    late = [batch for batch in batches if batch.products[0].delayed]
+    early = [batch for batch in batches if batch not in late]
+    if not late or not early or walk(loop, RingAcquireOp):
+        return
+    body, rings = ops_in(loop.body), [ring for batch in late for ring in batch.rings]
+    own = {op for batch in late for op in (*batch.issue, *batch.finish)}
+    own.update(op for op in body if isinstance(op, RingWaitOp) and op.ring in rings)
+    moved, rest = [op for op in body if op in own], [op for op in body if op not in own]
+    cut = rest.index(early[-1].finish[-1]) + 1
+    overtaken = [*rest[:cut], *(op for op in body[body.index(late[0].issue[0]) :] if op not in own)]
+    if any(batch.conflicts(op) for batch in late for op in overtaken):
+        return
+    if not _are_apart(moved, [loop, *rest]) or not _are_apart(rest, moved):
+        return
+    i = loop_var(loop.var.name, maximum(loop.extent - 1, 0))
+    steady = clone([*rest[:cut], *moved, *rest[cut:]], {loop.var: i + 1})
+    peeled = [*clone(rest, {loop.var: ZERO}), ForOp(i, steady), *clone(moved)]
+    block_of(loop).insert_ops_before(guarded(less(0, loop.extent), peeled), loop)
+    block_of(loop).erase_op(loop)
+
+
+def _are_apart(users: list[Op], definers: list[Op]) -> bool:
+    """Whether `users` need no value or variable that one of `definers` itself defines."""
+    values = {result for op in definers for result in op.results}
+    variables = {v for op in definers for v in op.declares() if not op.regions or op is definers[0]}
+    return all(
+        values.isdisjoint(op.operands) and all(variables.isdisjoint(e.vars) for e in op.exprs())
+        for top in users
+        for op in walk(top, Op)
+    )

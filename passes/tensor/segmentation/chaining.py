@@ -1,0 +1,57 @@
+"""Makes one group of each chain, or finds out why it has to be cut."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fuser.dialects.tensor.host import FuncOp
+from fuser.dialects.op import ops_in
+from fuser.passes.tensor.chains import Candidate, candidates
+from fuser.passes.tensor.segmentation.classify import chain_objection
+from fuser.passes.tensor.segmentation.cuts import choose_cuts
+from fuser.passes.tensor.segmentation.plan import Group, Plan
+
+
+def plan_with_chains(function: FuncOp) -> tuple[Plan, dict[Candidate, str]]:
+    """A plan that keeps all the chains that it can, and the objections to the others."""
+    objections: dict[Candidate, str] = {}
+    chains = candidates(ops_in(function.body))
+    while True:
+        plan, known = Plan(function, choose_cuts(function, chains)), dict[object, str]()
+        found = {chain: _keep(plan, chain, known) for chain in chains}
+        if not any(found.values()):
+            return plan, objections
+        objections |= {chain: why for chain, why in found.items() if why}
+        chains = [chain for chain in chains if not found[chain]]
+
+
+def _keep(plan: Plan, chain: Candidate, known: dict[object, str]) -> str:
+    """Each group that ends the chain computes the scores itself. Those that need each other merge."""
+    if any(value in plan.home for value in chain.scores):
+        return "the work between its products is too long for one kernel"
+    ends = dict.fromkeys(plan.producer[v] for end in chain.ends for v in end.results if v in plan.producer)
+    for groups in _connected(plan, list(ends)):
+        union = plan.union(groups)
+        if (key := plan.key(union)) not in known:
+            kernel = plan.outline(union, "candidate", plan.buffers(union))
+            known[key] = chain_objection(kernel, plan.target)
+        if known[key]:
+            return known[key]
+        whole = groups[0]
+        for group in groups[1:]:
+            if not plan.order.make_adjacent(whole, group):
+                return "other work lies between its reductions"
+            pair = sorted((whole, group), key=plan.order.position.__getitem__)
+            plan.merge(pair, whole := plan.union(pair))
+    return ""
+
+
+def _connected(plan: Plan, groups: Sequence[Group]) -> list[list[Group]]:
+    """The sets of groups that read each other's results, each in order."""
+    sets: list[list[Group]] = []
+    for group in sorted(groups, key=plan.order.position.__getitem__):
+        before = plan.order.before[group].keys()
+        earlier = [members for members in sets if not before.isdisjoint(members)]
+        sets = [members for members in sets if members not in earlier]
+        sets.append([*(member for members in earlier for member in members), group])
+    return sets
