@@ -10,6 +10,7 @@ from fuser.dialects.dtypes import F32
 from fuser.dialects.index import ZERO
 from fuser.dialects.kernel import control, sync
 from fuser.dialects.scalar_ops import SCALAR_OPS
+from fuser.dialects.target import WARP
 from fuser.dialects.types import dtype_of
 
 _ACQUIRE = """__device__ __forceinline__ int fuser_acquire(const int* address) {
@@ -96,6 +97,8 @@ def _barrier(out: Writer, op: sync.BarrierOp) -> None:
             out.asm(f"barrier.cluster.{half}" + ".relaxed" * (op.relaxed and half == "arrive"))
     elif op.id is ZERO and not op.threads:
         out.line("__syncthreads();")
+    elif op.threads == WARP:
+        out.line("__syncwarp();")
     else:
         count = f", {op.threads}" if op.threads else ""
         out.asm(f"bar.sync %0{count}", f'"r"({out.int32(op.id)})')

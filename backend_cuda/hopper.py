@@ -30,7 +30,7 @@ _ON_PEER = """__device__ __forceinline__ unsigned fuser_on_peer(unsigned address
 _FENCES = {
     "mbarrier": "fence.mbarrier_init.release.cluster",
     "mma": "wgmma.fence.sync.aligned",
-    "schedule": "pmevent 0",  # It only bumps a profiler's counter, and ptxas moves nothing across it.
+    "schedule": "pmevent 0",  # It bumps a profiler's counter, and ptxas moves nothing across it.
 }
 
 

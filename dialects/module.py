@@ -8,7 +8,7 @@ import re
 from collections import ChainMap
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import Builtin, ModuleOp
+from xdsl.dialects.builtin import ArrayAttr, Builtin, ModuleOp, StringAttr
 from xdsl.ir import Block, SSAValue
 from xdsl.printer import Printer
 
@@ -59,10 +59,26 @@ def parse(text: str, name: str = "<text>", first_line: int = 1) -> ModuleOp:
     return module
 
 
-def to_text(module: ModuleOp) -> str:
+def to_text(module: ModuleOp, generic: bool = False) -> str:
+    """With `generic`, in the one form that MLIR has for all ops."""
     stream = io.StringIO()
-    Printer(stream).print_op(module)
+    Printer(stream, print_generic_format=generic).print_op(module)
     return f"// fuser IR, format {FORMAT}\n{stream.getvalue()}\n"
+
+
+def notes_of(module: ModuleOp) -> list[str]:
+    """What passes have had to give up, for `explain` and `report` to show."""
+    notes = module.attributes.get("notes")
+    return (
+        [note.data for note in notes if isinstance(note, StringAttr)]
+        if isinstance(notes, ArrayAttr)
+        else []
+    )
+
+
+def add_note(module: ModuleOp, note: str) -> None:
+    notes = dict.fromkeys([*notes_of(module), note])
+    module.attributes["notes"] = ArrayAttr(map(StringAttr, notes))
 
 
 def verify(module: ModuleOp) -> None:
@@ -118,7 +134,8 @@ def _verify_op(op: Op, function: Function | None) -> None:
     if function is None:
         op.check(isinstance(op, Function | SymbolOp), "belongs in a function")
     else:
-        allowed = op.dialect_name() in _DIALECTS_IN[function.dialect_name()]
+        own = op.dialect_name() in (dialect.name for dialect in DIALECTS)
+        allowed = not own or op.dialect_name() in _DIALECTS_IN[function.dialect_name()]
         op.check(allowed and not isinstance(op, SymbolOp), f"cannot be in {function.name}")
     try:
         inferred = tuple(op.infer())

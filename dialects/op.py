@@ -23,14 +23,18 @@ from xdsl.ir import Attribute, Block, Data, Operation, OpResult, OpTraits, Regio
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
-from xdsl.traits import NoTerminator
+from xdsl.traits import MemoryReadEffect, NoTerminator, Pure
 
 from fuser.dialects.dtypes import BY_IR
 from fuser.dialects.errors import IRError
-from fuser.dialects.fields import TEXT, Kind
+from fuser.dialects.fields import Kind
 from fuser.dialects.index import Expr, Var
 from fuser.dialects.types import ArrayType
 
+PURE = OpTraits(lambda: (Pure(),))
+"""The traits of an op that xDSL's `cse` may merge and its `dce` may drop."""
+READING = OpTraits(lambda: (MemoryReadEffect(),))
+"""The same, but only while no op between has changed memory or declared a variable."""
 T = TypeVar("T")
 REQUIRED: Any = object()
 tokens_of = re.compile(r"\{[^}]*\}|\$\w+|\w+|\s+|.").findall
@@ -39,16 +43,24 @@ tokens_of = re.compile(r"\{[^}]*\}|\$\w+|\w+|\s+|.").findall
 
 @irdl_attr_definition
 class Property(Data[Any]):
-    """Holds the value of a property. It has a text form only inside its op's syntax."""
+    """Holds the value of a property. The generic form has `var = #tensor.property<i < 4 >`."""
 
     name = "tensor.property"
+    field: ClassVar[Any]
+    """Each instance has its own: the `Prop` that says how to spell the value."""
+
+    @staticmethod
+    def of(field: Prop[Any], value: Any) -> Property:
+        held = Property(value)
+        object.__setattr__(held, "field", field)
+        return held
 
     def print_parameter(self, printer: Printer) -> None:
-        printer.print_string(f"<{TEXT.spell(repr(self.data))}>")
+        printer.print_string(f"<{self.field.kind.spell(self.data)} >")
 
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> Any:
-        parser.raise_error("write fuser's ops in their own syntax, not the generic one")
+        parser.raise_error("this belongs among the properties of an op that fuser's parser reads")
 
     def __eq__(self, other: object) -> bool:  # By text, so that 0.0, -0.0 and nan compare right.
         return isinstance(other, Property) and repr(self.data) == repr(other.data)
@@ -108,7 +120,8 @@ class Prop(Field, Generic[T]):
         if value is self.default or (self.default is not REQUIRED and value == self.default):
             op.properties.pop(self.name, None)
         else:
-            op.properties[self.name] = Property(tuple(value) if isinstance(value, list) else value)
+            held = tuple(value) if isinstance(value, list) else value
+            op.properties[self.name] = Property.of(self, held)
 
 
 class _OpClass(ABCMeta):
@@ -182,6 +195,9 @@ class Op(Operation, metaclass=_OpClass):
         count, given = sum(isinstance(field, Operand) for field in fields), len(self.operands)
         takes_more = any(isinstance(field, Operands) for field in fields)
         self.check(given >= count if takes_more else given == count, f"has {given} operands")
+        bodies = sum(isinstance(field, Body) for field in fields)
+        whole = len(self.regions) == bodies and all(len(r.blocks) == 1 for r in self.regions)
+        self.check(whole, f"has {bodies} regions of one block each")
         for name in self.properties:
             self.check(isinstance(self.fields.get(name), Prop), f"has no property `{name}`")
         for name, field in self.fields.items():
@@ -226,7 +242,12 @@ class Op(Operation, metaclass=_OpClass):
     def parse(cls, parser: Parser) -> Self:
         values: dict[str, Any] = {}
         cls._parse_tokens(parser, tokens_of(cls.syntax), values)
-        return cls(**values)
+        op = cls(**values)
+        op.after_parsing(parser)
+        return op
+
+    def after_parsing(self, parser: Parser) -> None:
+        """Tells the parser of variables that follow from the fields."""
 
     @classmethod
     def _parse_tokens(cls, parser: Parser, tokens: list[str], values: dict[str, Any]) -> None:

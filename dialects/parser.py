@@ -10,13 +10,13 @@ from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import FileLineColLoc, ModuleOp
-from xdsl.ir import Operation, Region
+from xdsl.ir import Attribute, Operation, Region
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import ParseError
 
 from fuser.dialects.errors import IRError
 from fuser.dialects.limits import MAX_NESTING, MAX_OPS, MAX_TEXT
-from fuser.dialects.op import location
+from fuser.dialects.op import Op, Prop, Property, location
 
 _LANDMARK = re.compile(
     r'//.*|"(?:[^"\\\n\v\f]++|\\(?:["nt\\]|[0-9A-Fa-f]{2}))*+"|(?P<quote>")'
@@ -30,6 +30,7 @@ class IRParser(Parser):
 
     def __init__(self, ctx: Context, text: str, name: str, first_line: int) -> None:
         self._name, self._first_line = name, first_line
+        self._generic: list[type[Operation]] = []
         if len(text) > MAX_TEXT:
             raise IRError(f"IR text holds at most {MAX_TEXT} bytes", f"{name}:{first_line}")
         self._newlines = [match.start() for match in re.finditer("\n", text.rstrip())]
@@ -65,7 +66,33 @@ class IRParser(Parser):
         return op
 
     def _parse_generic_operation(self, op_type: type[Operation]) -> Operation:
-        raise IRError(f"write {op_type.name} in its own syntax, not the generic one")
+        self._generic.append(op_type)
+        op = super()._parse_generic_operation(op_type)
+        self._generic.pop()
+        if isinstance(op, Op):
+            op.verify_fields()
+            op.after_parsing(self)
+        return op
+
+    def parse_optional_properties_dict(self) -> dict[str, Attribute]:
+        """The op's own fields say how its properties are read."""
+        if not issubclass(op_type := self._generic[-1], Op):
+            return super().parse_optional_properties_dict()
+        if not self.parse_optional_punctuation("<"):
+            return {}
+
+        def entry() -> tuple[str, Attribute]:
+            field = op_type.fields.get(name := self.parse_identifier())
+            if not isinstance(field, Prop):
+                self.raise_error(f"{op_type.name} has no property `{name}`")
+            self.parse_punctuation("=")
+            self.parse_characters(f"#{Property.name}")
+            with self.in_angle_brackets():
+                return name, Property.of(field, field.kind.parse(self))
+
+        properties = dict(self.parse_comma_separated_list(self.Delimiter.BRACES, entry))
+        self.parse_punctuation(">")
+        return properties
 
     def parse_optional_region(
         self, arguments: Sequence[Parser.Argument] | None = None

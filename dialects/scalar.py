@@ -8,13 +8,15 @@ from xdsl.ir import Attribute, Dialect
 
 from fuser.dialects.dtypes import BOOL, I64
 from fuser.dialects.fields import CONDITION, DECLARATION, EXPR, NUMBER, WORD
-from fuser.dialects.op import Op, Operand, Operands, Prop
+from fuser.dialects.op import PURE, READING, Op, Operand, Operands, Prop
 from fuser.dialects.scalar_ops import result_dtype
 from fuser.dialects.types import ArrayType, dtype_of
 
 
 class ScalarOp(Op):
     """An op without effects, whose operands and result are single values."""
+
+    traits = PURE
 
     def verify_(self) -> None:
         for value in (*self.operands, *self.results):
@@ -59,6 +61,7 @@ class IndexOp(ScalarOp):
     """The value of an index expression, as an i64."""
 
     name = "scalar.index"
+    traits = READING
     syntax = "$index"
     index = Prop(EXPR)
 
@@ -70,6 +73,7 @@ class TestOp(ScalarOp):
     """Whether a condition on indices holds."""
 
     name = "scalar.test"
+    traits = READING
     syntax = "$condition"
     condition = Prop(CONDITION)
 
@@ -81,6 +85,7 @@ class BindOp(ScalarOp):
     """Makes an integer or bool usable in index expressions. It must lie in the declared range."""
 
     name = "scalar.bind"
+    traits = Op.traits
     syntax = "$value as $var"
     value = Operand("scalar")
     var = Prop(DECLARATION)

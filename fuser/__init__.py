@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 __all__ = [
     "ArgumentError", "FuserError", "FuserWarning", "IndexOutOfRangeError", "MatmulSchedule",
     "Pipeline", "SanitizerError", "Schedule", "ScheduleError", "Simulator", "TraceError",
-    "clear_cache", "jit", "ops", "parse", "tag",
+    "clear_cache", "jit", "ops", "parse", "stream", "tag",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from fuser.jitting import jit
     from fuser.ops import tag
     from fuser.passes.iterdomain.schedule import Schedule
+    from fuser.passes.iterdomain.schedulers.chain import stream
     from fuser.passes.iterdomain.schedulers.matmul import MatmulSchedule
     from fuser.pipelines.pipeline import Pipeline
     from fuser.runtime.compile import clear_cache
@@ -38,6 +39,7 @@ else:
         "jit": "jitting",
         "ops": "ops",
         "parse": "dialects.module",
+        "stream": "passes.iterdomain.schedulers.chain",
         "tag": "ops",
     }
 

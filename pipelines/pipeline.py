@@ -18,7 +18,7 @@ from xdsl.utils.exceptions import ArgSpecParseError
 from fuser.dialects import legacy
 from fuser.dialects.errors import ArgumentError, FuserError, IRError
 from fuser.dialects.module import context, to_text, verify
-from fuser.pipelines.registry import AUTOMATIC_ONLY, PASSES, PIPELINES, pass_class
+from fuser.pipelines.registry import AUTOMATIC_ONLY, LOADED, PASSES, PIPELINES, pass_class
 
 Observer = Callable[[ModulePass, ModuleOp], None]
 _HEADER = "// pipeline: "
@@ -172,7 +172,7 @@ def _build(spec: ArgSpec) -> Iterator[ModulePass]:
         yield from (pass_class(name)() for name in PIPELINES[spec.name])
     elif spec.name in legacy.FORMER_PASSES:
         yield from (pass_class(name)() for name in legacy.FORMER_PASSES[spec.name])
-    elif spec.name in PASSES:
+    elif spec.name in PASSES or spec.name in LOADED:
         kind = pass_class(spec.name)
         try:
             yield kind.from_spec(spec)

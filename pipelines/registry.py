@@ -94,7 +94,13 @@ PIPELINES = {
 }
 
 
+LOADED: dict[str, type[ModulePass]] = {}
+"""The passes of users' files, which `fuser-opt --load` has found."""
+
+
 def pass_class(name: str) -> type[ModulePass]:
+    if name in LOADED:
+        return LOADED[name]
     module = importlib.import_module(f"fuser.passes.{PASSES[name]}")
     classes = [value for value in vars(module).values() if isinstance(value, type)]
     (found,) = (c for c in classes if issubclass(c, ModulePass) and vars(c).get("name") == name)

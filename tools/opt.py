@@ -19,6 +19,7 @@ from fuser.dialects.module import parse, to_text
 from fuser.dialects.target import TARGETS, set_target, target_of
 from fuser.pipelines.pipeline import Pipeline
 from fuser.pipelines.registry import PASSES, PIPELINES
+from fuser.tools import plugins
 from fuser.tools.command import diagnostic, read_source, run_tool, to_kernels
 
 SEPARATOR = "// -----"
@@ -40,6 +41,8 @@ def argument_parser() -> argparse.ArgumentParser:
         "--arch", choices=TARGETS, help="the architecture to compile for; else the file's, or sm_90"
     )
     add("--print-between-passes", action="store_true", help="print the IR after each pass")
+    add("--print-op-generic", action="store_true", help="print IR in MLIR's generic form")
+    add("--load", action="append", metavar="FILE", help="add the ops and passes of a Python file")
     add("--split-input-file", action="store_true", help=f"treat parts between `{SEPARATOR}` apart")
     add("--verify-diagnostics", action="store_true", help="print errors as output, and go on")
     for title, names in (("pipelines", PIPELINES), ("passes", PASSES)):
@@ -59,9 +62,9 @@ def _parts(text: str) -> Iterator[tuple[str, int]]:
         line += part.count("\n")
 
 
-def _translate(module: ModuleOp, target: str) -> str:
+def _translate(module: ModuleOp, target: str, generic: bool) -> str:
     if target == "mlir":
-        return to_text(module)
+        return to_text(module, generic)
     from fuser.backend_cuda import print_module, to_ptx  # Loads NVRTC, which most runs do without.
 
     cuda = print_module(module)
@@ -79,11 +82,13 @@ def _process(options: argparse.Namespace, module: ModuleOp, text: str, out: Text
     else:
         pipeline = Pipeline.of_reproducer(text) if options.target == "mlir" else to_kernels(module)
     pipeline.run(module, verify_each=True, after=show if options.print_between_passes else None)
-    out.write(_translate(module, options.target))
+    out.write(_translate(module, options.target, options.print_op_generic))
 
 
 def _optimize(options: argparse.Namespace) -> None:
     """An output file is written last, so it may be the input."""
+    for path in options.load or ():
+        plugins.load(path)
     text, name = read_source(options.file)
     saved = io.StringIO()
     out = sys.stdout if options.output == "-" else saved

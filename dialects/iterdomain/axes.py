@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Self
 
 from xdsl.parser import Parser
 
@@ -58,13 +57,11 @@ class Transform(Op):
         self.check(all(v.extent is not None for v in self.inputs), "works on axes")
         self.check(len(set(self.inputs)) == len(self.inputs), "needs two different axes")
 
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        op = super().parse(parser)
-        op.verify_()
-        for axis in op.outputs:
+    def after_parsing(self, parser: Parser) -> None:
+        self.verify_fields()
+        self.verify_()
+        for axis in self.outputs:
             declare(parser, axis)
-        return op
 
     def verify_(self) -> None:
         self.check_inputs()

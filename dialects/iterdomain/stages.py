@@ -14,7 +14,7 @@ from fuser.dialects.index import TRUE, Expr, Var
 from fuser.dialects.iterdomain.axes import AxisOp, Transform
 from fuser.dialects.kernel.control import LOOP_KINDS, extent_of
 from fuser.dialects.kernel.tiles import INSTRUCTION
-from fuser.dialects.op import Body, Op, Operand, Operands, Prop
+from fuser.dialects.op import READING, Body, Op, Operand, Operands, Prop
 from fuser.dialects.reducers import REDUCERS
 from fuser.dialects.scalar import ScalarOp
 from fuser.dialects.tensor.host import Function
@@ -185,6 +185,7 @@ class ReadOp(BodyOp):
     """An element of an argument or of an earlier stage; 0 where `mask` fails."""
 
     name = "iterdomain.read"
+    traits = READING
     syntax = "$source$index{ if $mask}"
     source = Operand("array")
     index = Prop(EXPRS)
@@ -217,7 +218,9 @@ class WriteOp(BodyOp):
 
 
 class TermOp(BodyOp):
-    """Gives its `term` as it is, for a reduction to yield. It says how that walks the loop `axis`."""
+    """Gives its `term` as it is, for a reduction to yield. It says how that walks
+    the loop `axis`.
+    """
 
     term = Operand("scalar")
     axis = Prop(VAR)

@@ -11,7 +11,7 @@ from fuser.dialects.dtypes import F32, I32, I64
 from fuser.dialects.fields import CONDITION, COUNT, EXPR, EXPRS, FLAG, INT, one_of
 from fuser.dialects.index import ONE, TRUE, Const, Expr, divides
 from fuser.dialects.limits import MAX_STAGES
-from fuser.dialects.op import Op, Operand, Prop, walk
+from fuser.dialects.op import READING, Op, Operand, Prop, walk
 from fuser.dialects.types import Array, array_of, dtype_of
 
 
@@ -115,6 +115,7 @@ class LoadOp(MemoryOp):
     """
 
     name = "kernel.load"
+    traits = READING
     syntax = "$buffer[$index]{ of $peer}{ if $mask}"
     buffer = Operand("array")
     index = Prop(EXPR)

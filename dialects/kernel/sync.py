@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from xdsl.ir import Attribute, SSAValue
 
 from fuser.dialects.dtypes import I32
-from fuser.dialects.fields import COUNT, DECLARATION, EXPR, FLAG, INT, VARS, many, one_of
+from fuser.dialects.fields import COUNT, DECLARATION, EXPR, FLAG, INT, INTS, VARS, many, one_of
 from fuser.dialects.index import ZERO, Expr, Var
 from fuser.dialects.kernel.control import FuncOp
 from fuser.dialects.kernel.memory import MemoryOp
@@ -32,9 +32,10 @@ class Collective(Op):
 class BarrierOp(Collective):
     """Waits for the block or the cluster, and orders their memory accesses.
 
-    With `threads`, it joins only that many, in whole warps, on the barrier named `id`. A cluster
-    barrier may come in halves: one that does `only arrive`, and later one that does `only wait`.
-    A `relaxed` one is cheaper, and orders only what a `kernel.fence mbarrier` has published.
+    With `threads`, it joins only that many, in whole warps, on the barrier named `id`; with 32,
+    each warp by itself. A cluster barrier may come in halves: one that does `only arrive`, and
+    later one that does `only wait`. A `relaxed` one is cheaper, and orders only what a
+    `kernel.fence mbarrier` has published.
     """
 
     name = "kernel.barrier"
@@ -124,17 +125,19 @@ class CombineOp(Collective, MemoryOp):
 
     All threads end up with the result. Given `owner`, only those of one block do, where it is 1.
     A `serial` one has the blocks take turns. Threads that differ only in the variables `same` hold
-    equal states. Passes expand this op before printing or simulation.
+    equal states. Each [step, count] of `kept` is the digit `thread // step % count` of a thread's
+    number, which is not merged over. Passes expand this op before printing or simulation.
     """
 
     name = "kernel.combine"
-    syntax = "$reducers $buffers over $over{ same $same}{ owner $owner}{ serial$serial}"
+    syntax = "$reducers $buffers over $over{ but $kept}{ same $same}{ owner $owner}{ serial$serial}"
     reducers = Prop(many(one_of(REDUCERS)))
     buffers = Operands("array")
     over = Prop(VARS)
     owner = Prop[Var | None](DECLARATION, None)  # type: ignore[arg-type]
     serial = Prop(FLAG, False)
     same = Prop(VARS, ())
+    kept = Prop(many(INTS), ())
 
     @property
     def participants(self) -> tuple[str, int]:
@@ -154,6 +157,8 @@ class CombineOp(Collective, MemoryOp):
         self.check(alike, "needs local buffers of one size")
         levels = {v.name.partition(".")[0] for v in self.over}
         self.check(levels in ({"tid"}, {"rank"}, {"bid"}), "spans threads, a cluster or the grid")
+        digits = all(len(digit) == 2 and min(digit) > 0 for digit in self.kept)
+        self.check(digits and (levels == {"tid"} or not self.kept), "keeps digits of threads only")
         self.check(self.owner is None or levels == {"bid"}, "has an owner only across the grid")
         self.check(self.owner is not None or not self.serial, "needs an owner to be serial")
 

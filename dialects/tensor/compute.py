@@ -9,7 +9,7 @@ from xdsl.ir import Attribute, SSAValue
 from fuser.dialects.dtypes import F32, I32, I64
 from fuser.dialects.fields import DTYPE, EXPR, INT, INTS, NUMBER, TEXT, WORD, one_of
 from fuser.dialects.index import Expr
-from fuser.dialects.op import Op, Operand, Operands, Prop
+from fuser.dialects.op import PURE, Op, Operand, Operands, Prop
 from fuser.dialects.reducers import REDUCERS
 from fuser.dialects.scalar_ops import result_dtype
 from fuser.dialects.types import Array, array_of
@@ -17,6 +17,8 @@ from fuser.dialects.types import Array, array_of
 
 class TensorOp(Op):
     """An op without effects, on whole arrays."""
+
+    traits = PURE
 
     @property
     def array(self) -> Array:

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,7 @@ from fuser.dialects.dtypes import F32
 from fuser.dialects.iterdomain import stages
 from fuser.dialects.kernel.control import FuncOp
 from fuser.dialects.kernel.memory import MemoryOp
-from fuser.dialects.module import parse
+from fuser.dialects.module import notes_of, parse
 from fuser.dialects.op import walk
 from fuser.dialects.types import Array, array_of, dtype_of
 from fuser.jitting.lowered import Kernel, Lowered
@@ -62,10 +62,15 @@ class Account:
 
 
 class Explanation(tuple[Account, ...]):
-    """An account of each launch, in order. It prints as a report."""
+    """An account of each launch, in order. It prints as a report, with its `notes` last.
+
+    Those say what could not be fused or skipped, where that is costly.
+    """
+
+    notes: Sequence[str] = ()
 
     def __repr__(self) -> str:
-        return "\n\n".join(map(str, self)) or "no kernel is launched"
+        return "\n\n".join([*map(str, self), *self.notes]) or "no kernel is launched"
 
 
 def explain(lowered: Lowered) -> Explanation:
@@ -83,7 +88,9 @@ def explain(lowered: Lowered) -> Explanation:
             (time,) = timing.microseconds([alone], lowered.symbols, device)
             floor = moved / _copy_speed(device)
             accounts[number] = dataclasses.replace(accounts[number], time=time, floor=floor)
-    return Explanation(accounts[number] for number in numbers)
+    explanation = Explanation(accounts[number] for number in numbers)
+    explanation.notes = notes_of(lowered.module)
+    return explanation
 
 
 def _ops(function: stages.FuncOp) -> dict[str, int]:

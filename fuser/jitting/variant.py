@@ -20,6 +20,7 @@ from fuser.dialects.types import Array, ArrayType
 from fuser.jitting.arguments import Arguments, aliases, key_of
 from fuser.jitting.facts import History
 from fuser.jitting.sharpening import sharpened, sharper_sizes
+from fuser.passes.tensor.chains import static_sizes
 from fuser.runtime.libraries import facts_of
 from fuser.runtime.plan import fits, solve
 from fuser.runtime.program import NUMBERS
@@ -99,7 +100,7 @@ def specialize(
             others = {i: e for i, e in integers.items() if i not in plain}
             numbers = {i: Spec(_INTEGER, weak=True, number=call.integers[i]) for i in plain}
             variant = traced_with(specs | numbers, others)
-    while sizes := sharper_sizes(variant.traced.conditions):
+    while sizes := sharper_sizes(variant.traced.conditions) or static_sizes(variant.traced.module):
         specs = {
             i: dataclasses.replace(spec, array=sharpened(spec.array, sizes))
             for i, spec in variant.specs.items()

@@ -18,6 +18,7 @@ from torch.fx import GraphModule
 from fuser.torch_backend import aot, compiler, decompositions
 from fuser.torch_backend.options import Options
 from fuser.torch_backend.reporting import Report, report
+from fuser.torch_backend.written_out import write_out_attention
 
 __all__ = ["Report", "backend", "report"]
 
@@ -35,7 +36,7 @@ def backend(
         return compiler.leave_whole(module, reason)
     as_written = compiler.leave_whole(module, "forward-mode autograd is on")
     compiled = aot.trace(
-        decompositions.with_checked_one_hot(module),
+        write_out_attention(decompositions.with_checked_one_hot(module), chosen),
         example_inputs,
         decompositions.table(),
         functools.partial(compiler.rewrite_whole, options=chosen),

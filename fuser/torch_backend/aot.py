@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import HigherOrderOperator, OpOverload
@@ -17,6 +18,7 @@ from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import _side_effectful_functions
+from torch.nn.attention.flex_attention import _vmap_for_bhqkv
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.printers import PythonPrinter
@@ -110,9 +112,44 @@ def always_recompute(node: Node) -> None:
     node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
 
 
+def traced_value(node: Node) -> Any:
+    """The fake tensor, or other value, that Dynamo saw for a node of its graph."""
+    return node.meta.get("example_value")
+
+
+def has_attention_kernel(
+    operands: Sequence[Any], mask: Any, dropout: float, is_causal: bool, enable_gqa: bool
+) -> bool:
+    """Whether `scaled_dot_product_attention` has a fused kernel for these fake arguments."""
+    if operands[0].device.type != "cuda":
+        return not dropout
+    cuda = torch.backends.cuda
+    call = cuda.SDPAParams(*operands, mask, dropout, is_causal, enable_gqa)
+    tests = (
+        cuda.can_use_cudnn_attention,
+        cuda.can_use_flash_attention,
+        cuda.can_use_efficient_attention,
+    )
+    return any(test(call) for test in tests)
+
+
+def at_each_score(
+    function: Callable[..., Any],
+    scores: tuple[Any, ...],
+    place: Sequence[Any],
+    buffers: tuple[Any, ...],
+) -> Any:
+    """Applies a `score_mod` or a `mask_mod` of `flex_attention` at every batch, head, query and
+    key.
+    """
+    mapped = _vmap_for_bhqkv(function, (0,) * len(scores), (None,) * len(buffers))
+    with TransformGetItemToIndex():
+        return mapped(*scores, *place, *buffers)
+
+
 def traced_values(module: GraphModule) -> list[Any]:
     """The fake tensors, and other values, that Dynamo saw in its graph."""
-    return list(tree_leaves([node.meta.get("example_value") for node in module.graph.nodes]))
+    return list(tree_leaves([*map(traced_value, module.graph.nodes)]))
 
 
 def gradient_positions(backward: Graph) -> list[int]:

@@ -68,8 +68,8 @@ def warn_of_stored_scores(graph: Graph) -> None:
         if op_name(node) == "flex_attention" and node.op == "call_function":
             line = source_line(node)
             warn(
-                "fuser cannot fuse flex_attention, so PyTorch runs it unfused and stores all the "
-                "scores; use scaled_dot_product_attention, or compile this call with Inductor",
+                'with matmul="torch" or in a checkpoint, PyTorch runs flex_attention unfused and '
+                "stores all the scores",
                 f"{line[0]}:{line[1]}" if line else "",
             )
             return

@@ -23,7 +23,9 @@ _RESHAPES = (aten.view, aten._unsafe_view, aten.reshape, aten.expand, aten.alias
 
 @dataclass(eq=False)
 class Chain:
-    """`scores` are the results of products and what follows element by element, up to the `ends`."""
+    """`scores` are the results of products and what follows element by element, up
+    to the `ends`.
+    """
 
     scores: dict[Node, None] = field(default_factory=dict)
     ends: dict[Node, None] = field(default_factory=dict)
@@ -43,7 +45,9 @@ def find(graph: Graph, options: Options, forward_only: bool = False) -> list[Cha
     for node in graph.nodes if options.matmul != "torch" else ():
         if node.target not in _PRODUCTS or any(node in chain.ends for chain in found[-8:]):
             continue
-        if not (forward_only and aot.is_backward(node)) and (new := _from(node, options, forward_only)):
+        if not (forward_only and aot.is_backward(node)) and (
+            new := _from(node, options, forward_only)
+        ):
             for old in [old for old in found[-8:] if not old.scores.keys().isdisjoint(new.scores)]:
                 found.remove(old)
                 new = Chain(old.scores | new.scores, old.ends | new.ends)
@@ -53,8 +57,12 @@ def find(graph: Graph, options: Options, forward_only: bool = False) -> list[Cha
 
 def _from(first: Node, options: Options, forward_only: bool) -> Chain | None:
     result, depth = value(first), value(first.args[0]).shape[-1]
-    halves = result.dtype in (torch.float16, torch.bfloat16)
-    if not halves or not options.covers(result) or options.target(result.device).capability < 80:
+    types = (torch.float16, torch.bfloat16, *[torch.float32] * (options.matmul == "fuser"))
+    if (
+        result.dtype not in types
+        or not options.covers(result)
+        or options.target(result.device).capability < 80
+    ):
         return None
     if options.matmul == "auto" and aot.hint(depth) > MOST_FEATURES:
         return None
@@ -65,7 +73,9 @@ def _from(first: Node, options: Options, forward_only: bool) -> Chain | None:
             if forward_only and (aot.is_backward(user) or not _reaches_forward_use(user)):
                 continue
             rule = rule_for(user.target) if user.op == "call_function" else None
-            if user.target is aten.sym_size.int:
+            if user.target is aten.sym_size.int or (
+                rule and rule.kind is Kind.SOURCE and _is_like(user, node)
+            ):
                 continue
             if rule is None or len(chain.scores) > MAX_NODES:
                 return None
@@ -82,6 +92,11 @@ def _from(first: Node, options: Options, forward_only: bool) -> Chain | None:
     return chain if chain.ends else None
 
 
+def _is_like(source: Node, node: Node) -> bool:
+    """Whether an op such as `rand_like` takes only the shape of `node`."""
+    return source.args[0] is node and node not in source.args[1:]
+
+
 def _reaches_forward_use(node: Node) -> bool:
     """False for the aliases that autograd makes of what it saves."""
     if packet(node) not in (aten.alias, aten.detach):
@@ -90,7 +105,9 @@ def _reaches_forward_use(node: Node) -> bool:
 
 
 def recompute_scores(graph: Graph, options: Options) -> None:
-    """In a joint graph, has the backward pass compute the scores again from the saved statistics."""
+    """In a joint graph, has the backward pass compute the scores again from the
+    saved statistics.
+    """
     if not any(map(aot.is_backward, graph.nodes)):
         return
     for chain in find(graph, options, forward_only=True):
@@ -101,13 +118,29 @@ def recompute_scores(graph: Graph, options: Options) -> None:
             _sum_over_features(second)
         for end in chain.ends:
             if end not in seconds:
-                aot.always_save(end)
+                aot.always_save(_inverted(end))
         for node in _cheaper_than_saved(chain):
             aot.always_recompute(node)
 
 
+def _inverted(statistic: Node) -> Node:
+    """For the sum that only divides a softmax's exponentials, the reciprocal that
+    then scales them.
+    """
+    (quotient, *others), terms = statistic.users, statistic.args[0]
+    divides = quotient.target is aten.div.Tensor and quotient.args == (terms, statistic)
+    if others or not divides or packet(statistic) is not aten.sum or packet(terms) is not aten.exp:
+        return statistic
+    shifted = terms.args[0]
+    if packet(shifted) is not aten.sub or packet(shifted.args[1]) is not aten.amax:
+        return statistic
+    reciprocal = call(quotient, aten.reciprocal.default, statistic)
+    quotient.target, quotient.args = aten.mul.Tensor, (terms, reciprocal)
+    return reciprocal
+
+
 def _cheaper_than_saved(chain: Chain) -> set[Node]:
-    """The scores, the masks and biases of their size, and operands that are only repeated."""
+    """The scores, the masks and biases of their size, and operands that are only rearranged."""
     first = next(iter(chain.scores))
     area = math.prod(map(aot.hint, value(first).shape[-2:]))
     found = set(chain.scores)
@@ -119,13 +152,15 @@ def _cheaper_than_saved(chain: Chain) -> set[Node]:
         if node not in found and cheap and (elements(node) >= area or _is_formula(node)):
             found.add(node)
             pending += node.all_input_nodes
-    found.update(u for node in list(found) for u in node.users if packet(u) in (aten.alias, aten.detach))
+    found.update(
+        u for node in list(found) for u in node.users if packet(u) in (aten.alias, aten.detach)
+    )
     for operand in (x for product in chain.products for x in product.all_input_nodes):
         path = []
         while aot.is_view(operand) or packet(operand) is aten.clone:
             path.append(operand)
             operand = operand.all_input_nodes[0]
-        found.update(path if path and elements(path[0]) > elements(operand) else ())
+        found.update(path)
     return found
 
 
@@ -138,19 +173,29 @@ def _is_formula(node: Node, depth: int = 8) -> bool:
 
 
 def _sum_over_features(output: Node) -> None:
-    """With O = P @ V and dP = dO @ V.T, the sum of P * dP over keys is that of O * dO over features."""
+    """With O = P @ V and dP = dO @ V.T, the sum of P * dP over keys is that of O * dO over
+    features.
+    """
     weights, values = output.args
     wanted = _factors(weights)
     transposes = (user for user in values.users if _is_transpose(user))
-    for gradient in (p for t in transposes for p in t.users if p.target in _PRODUCTS and p.args[1] is t):
+    for gradient in (
+        p for t in transposes for p in t.users if p.target in _PRODUCTS and p.args[1] is t
+    ):
         for total in _sums_after(gradient):
             if _factors(total.args[0]) == wanted + Counter([gradient]):
                 dtype = value(total).dtype
-                wide = [call(total, aten._to_copy.default, x, dtype=torch.float32) for x in (output, gradient.args[0])]
+                wide = [
+                    call(total, aten._to_copy.default, x, dtype=torch.float32)
+                    for x in (output, gradient.args[0])
+                ]
                 rows = call(total, aten.sum.dim_IntList, call(total, aten.mul.Tensor, *wide), [-1])
                 shape = [-1 if isinstance(n, torch.SymInt) else n for n in value(total).shape]
                 if shape.count(-1) > 1:
-                    shape = [call(total, aten.sym_size.int, total.args[0], at) for at in range(len(shape) - 1)] + [1]
+                    shape = [
+                        call(total, aten.sym_size.int, total.args[0], at)
+                        for at in range(len(shape) - 1)
+                    ] + [1]
                 rows = call(total, aten.view.default, rows, shape)
                 replace(total, call(total, aten._to_copy.default, rows, dtype=dtype))
 
@@ -159,7 +204,10 @@ def _is_transpose(node: Node) -> bool:
     if packet(node) is aten.permute:
         return list(node.args[1])[-2:] == [len(node.args[1]) - 1, len(node.args[1]) - 2]
     last = value(node).ndim - 2 if packet(node) is aten.transpose else 0
-    swaps = packet(node) is aten.transpose and {a % (last + 2) for a in node.args[1:]} == {last, last + 1}
+    swaps = packet(node) is aten.transpose and {a % (last + 2) for a in node.args[1:]} == {
+        last,
+        last + 1,
+    }
     return swaps or packet(node) is aten.t
 
 

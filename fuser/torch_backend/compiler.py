@@ -88,9 +88,12 @@ def _compile(
     compiled, launches = _compile_regions([u for u in units if isinstance(u, Region)], roles)
     unguarded = inputs if kind == "backward" else ()
     run = generate(graph, roles, units, compiled, attributes, unguarded, absent)
-    distinct = len({variants for _, variants in compiled.values()})
+    distinct = dict.fromkeys(variants for _, variants in compiled.values())
+    programs = tuple(report for variants in distinct for report in variants.reports)
     fused, left = _sides(units, roles)
-    return _recorded(run, GraphReport(kind, fused, left, len(compiled), distinct, launches))
+    return _recorded(
+        run, GraphReport(kind, fused, left, len(compiled), len(distinct), launches, programs)
+    )
 
 
 def _compile_regions(

@@ -100,6 +100,18 @@ def _checked(index: Tensor, extent: int) -> Tensor:
     return positions.index_select(0, index.reshape(-1)).view(index.shape)
 
 
+@_decomposes(aten._safe_softmax.default)
+def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+    """A row that is all -inf gives 0. Written so, that takes no third reduction."""
+    if not x.numel() or not x.is_floating_point():
+        return NotImplemented
+    wide = _wide(x.to(dtype or x.dtype)).contiguous()
+    top = wide.amax(dim, keepdim=True)
+    weights = (wide - torch.where(top == -math.inf, 0, top)).exp()
+    total = weights.sum(dim, keepdim=True)
+    return (weights * torch.where(total == 0, 0, total.reciprocal())).to(dtype or x.dtype)
+
+
 def with_checked_one_hot(module: GraphModule) -> GraphModule:
     """While it is traced, `one_hot` becomes a comparison, which would accept any class."""
     for node in module.graph.find_nodes(op="call_function", target=functional.one_hot):

@@ -56,11 +56,17 @@ class _Planner:
         self._stored = set(roles.sources(graph.output_node()))
         self._chained = {node for nodes in roles.chains for node in nodes}
         self._formulas: set[Node] = set()
-        """What depends on no input. A chain computes such a mask, so that it knows the mask's shape."""
+        """What depends on no input. A chain computes such a mask, so that it knows the mask's
+        shape.
+        """
         for node in graph.nodes if self._chained else ():
             rule = rule_for(node.target) if roles.of[node] is Role.FUSED else None
             plain = rule is not None and rule.kind in (Kind.POINTWISE, Kind.SOURCE)
-            if plain and self._formulas.issuperset(slots.sources[node]) and storage(node) not in slots.updates:
+            if (
+                plain
+                and self._formulas.issuperset(slots.sources[node])
+                and storage(node) not in slots.updates
+            ):
                 self._formulas.add(node)
         self._take_matmuls()
         self._take_writes()

@@ -3,9 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from textwrap import indent
+
+from xdsl.dialects.builtin import ModuleOp
+
+from fuser.backend_cuda import print_module
+from fuser.dialects.errors import ArgumentError
+from fuser.dialects.module import notes_of, parse
+from fuser.passes.iterdomain.functions import schedules
+from fuser.passes.iterdomain.launch import launch_of
+from fuser.pipelines.pipeline import Pipeline
 
 RECORDING: list[Report] = []
 """The reports that are open. A backward pass runs on another thread, so all threads share them."""
@@ -21,6 +32,38 @@ class Left:
 
 
 @dataclass(frozen=True, eq=False)
+class RegionReport:
+    """Ops that are compiled together. To look at them runs the passes again, but no kernel."""
+
+    name: str
+    _module: ModuleOp = field(repr=False)
+    _pipeline: Pipeline | None = field(repr=False)
+
+    @functools.cached_property
+    def _texts(self) -> dict[str, str]:
+        return (self._pipeline or Pipeline.default()).levels(self._module.clone())
+
+    def ir(self, level: str = "kernel") -> str:
+        """The region as it was translated ("tensor"), scheduled ("iterdomain") or lowered."""
+        if level not in self._texts:
+            raise ArgumentError(f"a level is one of {', '.join(self._texts)}, not {level!r}")
+        return self._texts[level]
+
+    @property
+    def cuda(self) -> str:
+        """One file with all its kernels."""
+        return print_module(parse(self.ir()))
+
+    def explain(self) -> str:
+        """The launch and the schedule of each kernel, and what could not be fused or skipped."""
+        module = parse(self.ir("iterdomain"))
+        kernels = [
+            f"{f.sym_name}: {launch_of(s)}\n{indent(str(s), '  ')}" for f, s in schedules(module)
+        ]
+        return "\n\n".join([*kernels, *notes_of(module)])
+
+
+@dataclass(frozen=True, eq=False)
 class GraphReport:
     """`kind` is "forward" or "backward". Views cost nothing, and count on neither side."""
 
@@ -30,6 +73,7 @@ class GraphReport:
     regions: int = 0
     distinct: int = 0
     launches: int = 0
+    programs: tuple[RegionReport, ...] = ()
 
     def __str__(self) -> str:
         counts = ", ".join(f"{op} {count}" for op, count in self.fused.most_common())
@@ -55,6 +99,11 @@ class Report:
     def fused(self) -> Counter[str]:
         """How often each op occurs in fuser's kernels."""
         return sum((graph.fused for graph in self.graphs), Counter())
+
+    @property
+    def regions(self) -> list[RegionReport]:
+        """The distinct regions of all graphs, as they were compiled for the first call."""
+        return [region for graph in self.graphs for region in graph.programs]
 
     @property
     def left(self) -> dict[str, str]:

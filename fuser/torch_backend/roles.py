@@ -24,7 +24,7 @@ _WRITES = {aten.copy_.default, *IN_PLACE.values()}
 _OVERWRITES = (aten.index_put, aten.index_put_, aten.scatter, aten.scatter_)
 """Where an index repeats in one of these, any of its values may win."""
 _LIBRARY_OPS = {
-    "flex_attention": "fuser cannot fuse it, and PyTorch's fallback stores all the scores",
+    "flex_attention": "it was not written out, and PyTorch's fallback stores all the scores",
     "attention": "PyTorch has tuned kernels for attention",
     "convolution": "PyTorch has tuned kernels for convolution",
     "pool": "fuser has no rule for pooling",

@@ -8,15 +8,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fuser.dialects.index import Expr, evaluate
+from fuser.dialects.index import Expr, evaluate, substitute
+from fuser.dialects.target import set_target
 from fuser.dialects.types import FULL_ALIGNMENT
 from fuser.jitting.facts import History
+from fuser.passes.tensor.chains import static_sizes
 from fuser.runtime.compile import compile_module
 from fuser.runtime.libraries import Run
 from fuser.runtime.memo import Memo
 from fuser.runtime.program import MAX_KEYS, Program
 from fuser.torch_backend.options import Options
 from fuser.torch_backend.recipe import Recipe, translate
+from fuser.torch_backend.reporting import RegionReport
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Variants:
         self._runs: Memo[Run] = Memo(MAX_KEYS)
         self._recipe, self._name, self._device, self._options = recipe, name, device, options
         self._variants: list[_Variant] = []
+        self.reports: list[RegionReport] = []
         self._history, self._lock = History(dynamic=True), threading.Lock()
 
     def find(self, sizes: tuple[int, ...], *inputs: Any) -> Run:
@@ -83,12 +87,16 @@ class Variants:
             replace(x, align=n if n >= x.dtype.size else FULL_ALIGNMENT)
             for x, n in zip(recipe.inputs, alignments, strict=True)
         )
-        module = translate(
-            replace(recipe, inputs=tuple(inputs)),
-            self._name,
-            dict(zip(recipe.symbols, spelled, strict=True)),
-            options.round_each_op,
-        )
+        recipe = replace(recipe, inputs=tuple(inputs))
+        while True:
+            symbols = dict(zip(recipe.symbols, spelled, strict=True))
+            module = translate(recipe, self._name, symbols, options.round_each_op)
+            if not (fixed := static_sizes(module)):
+                break
+            spelled = [substitute(size, fixed) for size in spelled]
         device = options.place(self._device)
         program = compile_module(module, device, options.pipeline, autotune=options.autotune)
+        if not self.reports:
+            set_target(module, options.target(self._device))
+            self.reports.append(RegionReport(self._name, module, options.pipeline))
         return _Variant(alignments, spelled, program)

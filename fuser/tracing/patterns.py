@@ -1,7 +1,7 @@
 """Computes a constant matrix from its indices, if it is a ramp or a band.
 
-NumPy works out `np.arange(n)[:, None] >= np.arange(n)` before the tracer sees it. As a formula, such
-a mask takes no memory, and a chain can skip the tiles that it hides.
+NumPy works out `np.arange(n)[:, None] >= np.arange(n)` before the tracer sees it. As a formula,
+such a mask takes no memory, and a chain can skip the tiles that it hides.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def _diagonal(b: Builder, shape: tuple[int, ...]) -> SSAValue:
 def _band(b: Builder, line: NDArray[Any], shape: tuple[int, ...], dtype: DType) -> SSAValue | None:
     bits = line.view(f"u{dtype.size}")
     edges = (np.flatnonzero(bits[1:] != bits[:-1]) + 1).tolist()
-    if len(edges) != 1 and (len(edges) != 2 or bits[0] != bits[-1]) or (line != line).any():
+    if (len(edges) != 1 and (len(edges) != 2 or bits[0] != bits[-1])) or (line != line).any():
         return None
     diagonal = _diagonal(b, shape)
     inside = b.map("ge", diagonal, edges[0])

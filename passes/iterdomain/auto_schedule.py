@@ -19,13 +19,14 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from fuser.dialects.errors import ScheduleError
-from fuser.dialects.index import TRUE, Var, all_of, bounded
+from fuser.dialects.index import Var
 from fuser.dialects.iterdomain.stages import FuncOp, Loop
+from fuser.dialects.module import add_note
 from fuser.dialects.op import ops_in
 from fuser.dialects.target import target_of
-from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.alignment import unify_axes
 from fuser.passes.iterdomain.functions import load, save
+from fuser.passes.iterdomain.plain_stages import inline_plain_stages
 from fuser.passes.iterdomain.schedule import Schedule
 from fuser.passes.iterdomain.schedulers import chain, matmul
 from fuser.passes.iterdomain.schedulers.knobs import KNOBS, Knobs
@@ -33,7 +34,6 @@ from fuser.passes.iterdomain.schedulers.pointwise import schedule_pointwise
 from fuser.passes.iterdomain.schedulers.reduction import schedule_reductions
 from fuser.passes.iterdomain.split_launches import plan_launches, separate
 from fuser.passes.iterdomain.stage import Stage
-from fuser.passes.iterdomain.values import Value
 
 VARIANTS = len(KNOBS)
 
@@ -53,6 +53,8 @@ class AutoSchedule(ModulePass):
             schedule = load(function, target_of(op))
             _start_afresh(schedule)
             left = _schedule(schedule, KNOBS[self.variant])
+            for note in schedule.notes:
+                add_note(op, note)
             launches = plan_launches(schedule)
             if len(launches) <= 1:
                 save(function, schedule)
@@ -109,39 +111,3 @@ def _start_afresh(schedule: Schedule) -> None:
             raise stage.error("is half of an rfactor; mark its function `schedule manual`")
     if inline_plain_stages(schedule):
         unify_axes(schedule, by_extent=True)
-
-
-def inline_plain_stages(schedule: Schedule) -> bool:
-    """Computes each stage that reduces nothing inside its consumers. Says if there was any."""
-    plain = [s for s in schedule.stages if s.values and len(s.keeps) == len(s.domain)]
-    for stage in plain:
-        for reader in schedule.consumers(stage):
-            reader.rewrite(lambda v, stage=stage: _inlined(v) if v.source is stage else v)  # type: ignore[misc]
-        stage.values, stage.reducers, stage.matmul = (), (), False
-    for stage in schedule.stages[::-1]:
-        if not stage.writes and not schedule.consumers(stage):
-            schedule.stages.remove(stage)
-    return bool(plain)
-
-
-def _inlined(read: Value) -> Value:
-    """What `read` gives, computed on the spot."""
-    at, axes = dict(zip(read.stage.keeps, read.index, strict=True)), read.stage.schedule.axes
-
-    def move(node: Value) -> Value:
-        if node.op == "bind":  # Two copies of it may now be in one body.
-            old = node.detail
-            at[old] = new = bounded(axes.names.fresh("g"), old.lo, old.hi)
-            return node.with_(detail=new)
-        node = values.substituted(node, at)
-        if node.op == "read":
-            node = node.with_(mask=all_of([node.mask, read.mask]))
-        uses_index = node.op in ("read", "index", "test")
-        return node.with_(args=(*node.args, *read.binds)) if uses_index and read.binds else node
-
-    (value,) = values.rewrite([read.stage.values[read.detail]], move)
-    if read.mask is TRUE:
-        return value
-    return values.apply(
-        "where", values.test(read.mask, read.binds), value, values.constant(0, value.dtype)
-    )

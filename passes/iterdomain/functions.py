@@ -10,7 +10,7 @@ from xdsl.ir import Block, SSAValue
 
 from fuser.dialects import scalar
 from fuser.dialects.index import Var
-from fuser.dialects.iterdomain.axes import AxisOp, Transform
+from fuser.dialects.iterdomain.axes import AxisOp, MergeOp, Transform
 from fuser.dialects.iterdomain.stages import (
     FuncOp,
     LiveOp,
@@ -91,7 +91,11 @@ def _check_loops(op: StageOp, stage: Stage) -> None:
     for step in steps:
         op.check(needs(step) <= seen, "is shifted by an axis that is not its own")
         if not kept.isdisjoint(step.inputs):
-            op.check(needs(step) <= kept, "mixes a kept axis with a reduced one")
+            mixes = not needs(step) <= kept and not isinstance(step, MergeOp)
+            op.check(not mixes, "mixes a kept axis with a reduced one")
+    merged = {a for parts in stage.mixed_loops.values() for a in parts}
+    used = {axis for step in steps if not kept.isdisjoint(step.outputs) for axis in step.inputs}
+    op.check(kept <= leaves | merged | used, "splits an axis of which only a part is reduced")
     op.check(stage.memory == "local" or not stage.reducers, "a reduction is local; copy its result")
 
 

@@ -15,6 +15,7 @@ with `mma` or `matrix` axes becomes that tile instruction.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -45,6 +46,7 @@ from fuser.dialects.kernel.instructions import STMATRIX
 from fuser.dialects.kernel.sync import CombineOp
 from fuser.dialects.op import Op, set_name, walk
 from fuser.dialects.reducers import partition
+from fuser.dialects.scalar import BindOp, IndexOp
 from fuser.dialects.target import MAX_GRID
 from fuser.passes.iterdomain import guards
 from fuser.passes.iterdomain.analyze_non_divisible_splits import complaint, evenness
@@ -169,7 +171,9 @@ class _Lowering:
         return len(shared) - 1
 
     def _overwrites(self, stage: Stage) -> bool:
-        """Whether a product is one batch of instructions, of which the first ignores the old sums."""
+        """Whether a product is one batch of instructions, of which the first ignores
+        the old sums.
+        """
         if not multiplies(stage) or not instruction_of(stage).can_overwrite or stage.guards:
             return False
         own = self.nesting.loops[stage][len(self.nesting.shared[stage]) :]
@@ -197,7 +201,10 @@ class _Lowering:
         count = maximum(minimum(end, nest.loop.extent) - first, 0)
         step = loop_var(emit.names.fresh(f"{axis}.step"), count)
         with emit.loop(step, nest.loop.kind):
-            emit.add(LetOp(axis, minimum(first + step, axis.hi)))
+            if (value := minimum(first + step, axis.hi)).lo >= 0:
+                emit.add(LetOp(axis, value))
+            else:  # Symbols keep it from being negative, but its numeric range does not show that.
+                emit.add(BindOp(emit.add(IndexOp(value)).result, axis))
             yield
 
     def _confine(self, stage: Stage) -> None:
@@ -255,7 +262,9 @@ class _Lowering:
     def _combine(self, stage: Stage, in_scope: set[Stage]) -> None:
         self.emit.location = self.locations[stage]
         spanned = _spanned(stage)
-        same = self._variables([k for k in THREAD_KINDS if k in spanned or k not in stage.bindings])
+        mixed = stage.mixed_loops
+        alike = [k for k in THREAD_KINDS if k in spanned or k not in stage.bindings]
+        same = self._variables([kind for kind in alike if stage.bindings.get(kind) not in mixed])
         if stage.serial and not any(
             kind in BLOCK_KINDS for _, kind in set(stage.loops) - set(stage.kept_loops)
         ):
@@ -265,12 +274,28 @@ class _Lowering:
         for level in (THREAD_KINDS, ("cluster",), BLOCK_KINDS):
             if kinds := [kind for kind in level if kind in spanned]:
                 combine = CombineOp(stage.reducers, self.buffers[stage], self._variables(kinds))
-                if level is not THREAD_KINDS:
+                if level is THREAD_KINDS:
+                    combine.kept = tuple(self._kept_digits(stage))
+                else:
                     combine.same = same
                 if level is BLOCK_KINDS:
                     combine.owner = self._choose_owner(stage, kinds, in_scope)
                     combine.serial = stage.serial
                 self.emit.add(combine)
+
+    def _kept_digits(self, stage: Stage) -> Iterator[tuple[int, int]]:
+        """The step and the count of each kept axis within a thread's number."""
+        for at, kind in enumerate(THREAD_KINDS):
+            step, axis = math.prod(self.launch.block[:at]), stage.bindings.get(kind)
+            parts = [] if axis is None else stage.mixed_loops.get(axis, [])
+            if axis is not None and parts and axis.hi + 1 != self.launch.block[at]:
+                raise stage.error(
+                    f"is reduced in part, so it must be as wide as all of {kind}", axis
+                )
+            for part in reversed(parts):
+                if part in stage.kept_axes:
+                    yield step, part.hi + 1
+                step *= part.hi + 1
 
     def _variables(self, kinds: Sequence[str]) -> tuple[Var, ...]:
         return tuple(self.dimensions[kind] for kind in kinds if kind in self.dimensions)

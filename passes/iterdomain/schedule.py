@@ -7,13 +7,13 @@ from dataclasses import replace
 from numbers import Integral
 
 from fuser.dialects.dtypes import DType
-from fuser.dialects.kernel.control import extent_of
-from fuser.dialects.types import Array
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import ONE, ZERO, Var
 from fuser.dialects.iterdomain.axes import Transform
 from fuser.dialects.iterdomain.stages import MOST, PARALLEL_KINDS, Loop
+from fuser.dialects.kernel.control import extent_of
 from fuser.dialects.target import Target
+from fuser.dialects.types import Array
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.axes import Axes, needs
 from fuser.passes.iterdomain.nesting import inline_depths
@@ -39,6 +39,7 @@ class Schedule:
         self.outputs: list[Stage] = []
         self.author = ""
         self.resident = 0
+        self.notes: list[str] = []
 
     def __getitem__(self, label: str) -> Stage:
         for stage in (*self.stages, *self.arguments):
@@ -176,7 +177,9 @@ class Schedule:
     def add_temporary(self, label: str, axes: Sequence[Var], dtype: DType) -> Stage:
         """A new array in global memory, which one launch can write and a later one read."""
         array = Array.of([extent_of(axis) for axis in axes], dtype)
-        self.arguments.append(temporary := Stage(self, label, (), (), (), array=array, is_temporary=True))
+        self.arguments.append(
+            temporary := Stage(self, label, (), (), (), array=array, is_temporary=True)
+        )
         return temporary
 
     def fuse(self, stages: Sequence[Stage]) -> Stage:
@@ -271,9 +274,10 @@ class Schedule:
             mixes = not sources.isdisjoint(stage.keeps) and foreign.issuperset(missing)
             if missing and mixes and any(step in consumer.transforms for consumer in consumers):
                 for taker in dict.fromkeys([stage, result]):
-                    self._take_on(taker, missing)
+                    self.take_on(taker, missing)
 
-    def _take_on(self, stage: Stage, new: Sequence[Var]) -> None:
+    def take_on(self, stage: Stage, new: Sequence[Var]) -> None:
+        """Has a stage compute its values again for each point of the axes `new`."""
         if stage.finisher:  # So that it passes its own axes on.
             stage.finisher.domain += tuple(new)
         stage.domain = tuple(dict.fromkeys([*stage.domain, *new]))

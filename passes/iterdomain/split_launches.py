@@ -24,10 +24,8 @@ from xdsl.passes import ModulePass
 
 from fuser.dialects.index import ONE, Expr, Var, substitute
 from fuser.dialects.iterdomain.stages import FuncOp, Loop
-from fuser.dialects.kernel.control import extent_of
 from fuser.dialects.op import set_name, walk
 from fuser.dialects.tensor.host import CallOp, EmptyOp, FreeOp, functions
-from fuser.dialects.types import Array
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.functions import replace_function, save, schedules, store
 from fuser.passes.iterdomain.nesting import overwriters_of

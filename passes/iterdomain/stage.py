@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from fuser.dialects.dtypes import DType
 from fuser.dialects.errors import ScheduleError
-from fuser.dialects.index import ONE, TRUE, Expr, Var, expr
-from fuser.dialects.iterdomain.axes import Transform
+from fuser.dialects.index import ONE, TRUE, Expr, Var, all_of, equal, expr
+from fuser.dialects.iterdomain.axes import MergeOp, Transform
 from fuser.dialects.iterdomain.stages import (
     BLOCK_KINDS,
     KINDS,
@@ -78,6 +78,8 @@ class Stage:
     ) -> Stage:
         """Makes an axis two. The inner one has extent `factor`; with `inner=False`, the outer."""
         at = self._free_axis(axis, "split")
+        if self.loops[at].axis in self.mixed_loops:
+            raise self.error("cannot be split, since only part of it is reduced; split first", at)
         if isinstance(factor, bool) or not (
             isinstance(factor, Expr) or hasattr(factor, "__index__")
         ):
@@ -92,11 +94,14 @@ class Stage:
         return self._replace_loops(at, 1, split)
 
     def merge(self, axis: int) -> Stage:
-        """Makes an axis and the next one a single axis."""
+        """Makes an axis and the next one a single axis.
+
+        If only one of them is reduced, the result must be bound to threads, and not be split.
+        """
         at = self._free_axis(axis, "merged")
         if at + 1 == len(self.loops):
             raise self.error("is the last, and has no next axis to merge with; reorder first", at)
-        outer, inner = self._alike(at, self._free_axis(at + 1, "merged"), "merged")
+        outer, inner = self.loops[at].axis, self.loops[self._free_axis(at + 1, "merged")].axis
         return self._replace_loops(at, 2, self.schedule.axes.merge(outer, inner))
 
     def swizzle(self, a: int, b: int) -> Stage:
@@ -170,7 +175,9 @@ class Stage:
         return self
 
     def inline(self, depth: int) -> Stage:
-        """Computes this stage inside its first `depth` loops, as far as its consumers share them."""
+        """Computes this stage inside its first `depth` loops, as far as its
+        consumers share them.
+        """
         if not isinstance(depth, Integral) or not 0 <= depth <= len(self.loops):
             raise self.error(f"has no depth {depth!r}; use 0 to {len(self.loops)}")
         self.depth = int(depth)
@@ -201,7 +208,9 @@ class Stage:
         return self
 
     def delay(self) -> Stage:
-        """Runs this product a step late, so that it overlaps the work after the loop's first one."""
+        """Runs this product a step late, so that it overlaps the work after the
+        loop's first one.
+        """
         if not self.matmul:
             raise self.error("is no product, and only those run in the background")
         self.delayed = True
@@ -235,6 +244,12 @@ class Stage:
         cache = result.copy_for(consumers, memory)
         cache.via = via or ""
         return cache
+
+    def cache_operands(self, memory: str = "shared", via: str | None = None) -> list[Stage]:
+        """Copies what this stage reads of arguments into new stages, with the axes that it uses."""
+        self._check_cache(memory, via)
+        reads = [read for read in self.reads if read.stage.array]
+        return [cache.copy_via(via) for cache in self.schedule.cache_reads([self], reads, memory)]
 
     def cache_before(self, memory: str = "local", via: str | None = None) -> Stage:
         """Computes this stage in a new one with the same loops, and leaves here a copy from it."""
@@ -298,6 +313,22 @@ class Stage:
         return [loop for loop in self.loops if loop.axis in kept]
 
     @property
+    def mixed_loops(self) -> dict[Var, list[Var]]:
+        """The loops that merge kept axes with reduced ones, each with those, outermost first."""
+        if not self.reducers:
+            return {}
+        kept, made_by, own = self.kept_axes, self.schedule.axes.made_by, self.transforms
+
+        def parts(axis: Var) -> list[Var]:
+            merge = made_by.get(axis)
+            if axis in kept or not isinstance(merge, MergeOp) or merge not in own:
+                return [axis]
+            return [*parts(merge.outer), *parts(merge.inner)]
+
+        found = {axis: parts(axis) for axis, _ in self.loops}
+        return {a: some for a, some in found.items() if len(some) > 1 and not kept.isdisjoint(some)}
+
+    @property
     def bindings(self) -> dict[str, Var]:
         """The axis on each launch dimension. An axis of extent 1 binds nothing."""
         return {k: a for a, k in self.loops if k in PARALLEL_KINDS and a.extent is not ONE}
@@ -347,7 +378,15 @@ class Stage:
     def follow(self, reduction: Stage) -> None:
         """Runs in the kept loops of `reduction`, as soon as each result is there."""
         plain = dict.fromkeys(("bulk", "matrix"), "unroll")
-        self.loops = tuple(Loop(axis, plain.get(kind, kind)) for axis, kind in reduction.kept_loops)
+        kept, mixed = reduction.kept_axes, reduction.mixed_loops
+        if lanes := [axis for parts in mixed.values() for axis in parts if axis not in kept]:
+            self.schedule.take_on(
+                self, lanes
+            )  # All lanes have the result, and the first writes it.
+            first = all_of(equal(lane, 0) for lane in lanes)
+            self.writes = [write.with_(mask=all_of([write.mask, first])) for write in self.writes]
+        loops = (loop for loop in reduction.loops if loop.axis in kept or loop.axis in mixed)
+        self.loops = tuple(Loop(axis, plain.get(kind, kind)) for axis, kind in loops)
         self.depth = reduction.depth
         if self.depth < MOST:
             self.depth = len(set(reduction.loops[: self.depth]) & set(reduction.kept_loops))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from fuser.dialects.index import ONE, Expr, Var, const, flatten, product, substitute
+from fuser.dialects.index import ONE, ZERO, Const, Expr, Var, const, flatten, product, substitute
 from fuser.dialects.iterdomain.stages import PARALLEL_KINDS, THREAD_KINDS, Loop
 from fuser.dialects.kernel.control import extent_of
 from fuser.passes.iterdomain import axes
@@ -24,8 +24,15 @@ def coordinates(reader: Stage, read: Value) -> dict[Var, Expr]:
     producer, theirs = read.stage, reader.axis_values()
     at = (substitute(e, theirs) for e in read.index)
     start = dict(zip(producer.keeps, at, strict=True))
-    steps = producer.schedule.axes.between(producer.keeps, [a for a, _ in producer.kept_loops])
+    leaves = [*(axis for axis, _ in producer.kept_loops), *_kept_parts(producer)]
+    steps = producer.schedule.axes.between(producer.keeps, leaves)
     return axes.forward(steps, start, reader.transforms, theirs)
+
+
+def _kept_parts(stage: Stage) -> dict[Var, Var]:
+    """The kept axes that are merged with reduced ones, each with the loop that it is part of."""
+    mixed = stage.mixed_loops
+    return {part: axis for axis in mixed for part in mixed[axis] if part in stage.kept_axes}
 
 
 class Storage:
@@ -58,6 +65,10 @@ class Storage:
     def check(self) -> None:
         """Raises ScheduleError if the layout is not one of this stage, or the buffer too large."""
         stage = self.stage
+        for axis in stage.mixed_loops:
+            if dict(stage.loops)[axis] not in THREAD_KINDS or not isinstance(axis.extent, Const):
+                problem = "merges axes of which only one is reduced, so it must be bound to threads"
+                raise stage.error(f"{problem}; else reorder so that like axes meet", axis)
         covered = axes.descendants(stage.transforms, self.axes)
         for axis in self.axes:
             if axis not in stage.kept_axes:
@@ -94,6 +105,13 @@ class Storage:
                 holders[loop.kind] = found[loop.axis]
             else:
                 self._require_own(reader, loop, found[loop.axis])
+        for part, axis in _kept_parts(self.stage).items():
+            kind = dict(self.stage.loops)[axis]
+            own = substitute(
+                self.stage.axis_values()[part], {axis: reader.bindings.get(kind, ZERO)}
+            )
+            if found[part] is not own:
+                raise self.stage.error(self._explain(reader, part, kind, found[part]), axis)
         return self.index(found), holders
 
     def _require_own(self, reader: Stage, loop: Loop, needed: Expr) -> None:

@@ -115,14 +115,16 @@ def fragments(
 
 def set_tile_layout(stage: Stage) -> None:
     *outer, slow, fast = _last(stage, 2, "set_tile_layout")
-    tiles, size = Tiles(stage), (stage.finisher or stage).dtypes[0].size
+    tiles, result = Tiles(stage), stage.finisher or stage
+    size = (result.values or result.writes)[0].dtype.size
     _require_multiple(stage, slow, ROWS_OF_LANES)
     _require_multiple(stage, fast, min(SWIZZLES) // size)
     span = math.gcd(fast.hi + 1, LINE // size)
     panel, fast = tiles.cut(fast, span)
     kind = "bulk" if stage.via == "tma" else "serial"
     tiles.arrange(*stage.loops[: len(outer)], *((axis, kind) for axis in (panel, slow, fast)))
-    stage.set_layout([-3, -2, -1], swizzle=span * size)
+    if result.values:
+        stage.set_layout([-3, -2, -1], swizzle=span * size)
 
 
 def _last(stage: Stage, count: int, primitive: str) -> list[Var]:

@@ -1,7 +1,8 @@
 """After `insert-syncs`, a barrier parts any two threads' conflicting uses of shared memory.
 
 Conflicts are found in bytes, so buffers that share an address count, and so do the back edges of
-loops. Each block of ops gets the fewest barriers that cut all of its conflicts. An asynchronous op
+loops. Each block of ops gets the fewest barriers that cut all of its conflicts, each over just the
+warp, the slab of the block or the block in which the threads lie. An asynchronous op
 conflicts with earlier ops where it is issued, and with later ones where it is waited for. TMA and
 the reads of other blocks bring their own synchronisation, and are left alone.
 
@@ -38,8 +39,10 @@ from fuser.dialects.kernel.tiles import PinOp
 from fuser.dialects.kernel.uniformity import Uniformity
 from fuser.dialects.navigation import ancestors
 from fuser.dialects.op import Op, ops_in, walk
+from fuser.dialects.target import WARP
 from fuser.passes.kernel.common.edits import declared_in, has_own_synchronisation, label, memory_of
-from fuser.passes.kernel.common.footprints import Footprint, conflict
+from fuser.passes.kernel.common.footprints import Footprint, reach
+from fuser.passes.kernel.common.points import slab_barrier
 
 Footprints = frozenset[Footprint]
 NOTHING: Footprints = frozenset()
@@ -55,7 +58,7 @@ class InsertSyncs(ModulePass):
             for alloc in allocs:
                 alloc.check(alloc.offset >= 0, "needs an offset: run allocate-shared")
             if allocs:
-                _Kernel(func).block(func.body, _Place(True, (), {}))
+                _Kernel(func).synchronise()
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,21 @@ def _forget(footprints: Iterable[Footprint], variables: set[Var]) -> Footprints:
     return frozenset(footprint.forget(variables) for footprint in footprints)
 
 
+def _barriers(func: FuncOp) -> dict[int, BarrierOp]:
+    """By the size of the groups of threads that conflict, the smallest barrier that parts them.
+
+    Named barriers limit how many blocks fit on a multiprocessor, so they are for kernels with one.
+    """
+    launch = func.launch
+    if launch.threads % WARP or launch.threads == WARP:
+        return {1: BarrierOp()}
+    slab = slab_barrier(launch) if func.resident == 1 else None
+    found = {1: BarrierOp(threads=WARP), WARP: BarrierOp()}
+    return (
+        found | {WARP: slab, slab.threads: BarrierOp()} if slab and slab.threads > WARP else found
+    )
+
+
 class _Kernel:
     def __init__(self, func: FuncOp) -> None:
         self.launch, self.uniformity = func.launch, Uniformity(func)
@@ -91,6 +109,19 @@ class _Kernel:
             if alloc.array.memory == "shared" and not has_own_synchronisation(alloc.result)
         }
         self.inserting = True
+        self.body, self.barriers = func.body, _barriers(func)
+        self.group, self.reaches = max(self.barriers), set[int]()
+
+    def synchronise(self) -> None:
+        """Parts the largest groups of threads first, which may leave the smaller nothing to do."""
+        for group in sorted(self.barriers, reverse=True):
+            if group == max(self.barriers) or group in self.reaches:
+                self.group, self.in_flight = group, dict.fromkeys(self.in_flight, NOTHING)
+                self.block(self.body, _Place(True, (), {}))
+
+    def _conflict(self, a: Footprint, b: Footprint) -> bool:
+        self.reaches.add(found := reach(a, b, self.launch, tuple(self.barriers)))
+        return found >= self.group
 
     def footprints(self, op: MemoryOp, place: _Place) -> Footprints:
         found = []
@@ -108,8 +139,9 @@ class _Kernel:
 
     def statement(self, op: Op, place: _Place) -> _Summary:
         if isinstance(op, BarrierOp):
-            joined = op.threads or self.launch.threads
-            return _Summary(cuts=not op.half and joined == self.launch.threads)
+            wider = (b for group, b in self.barriers.items() if group >= self.group)
+            alike = any((op.id, op.threads) == (b.id, b.threads) for b in wider)
+            return _Summary(cuts=not op.half and (alike or op.threads in (0, self.launch.threads)))
         if isinstance(op, WaitOp):
             landed = self.in_flight[op.queue]
             if not op.pending:
@@ -175,7 +207,7 @@ class _Kernel:
             first = ops[gap]
             while _opens_wgmma(first.prev_op):
                 first = first.prev_op  # type: ignore[assignment]
-            block.insert_op_before(BarrierOp(), first)
+            block.insert_op_before(self.barriers[self.group].clone(), first)
             steps.insert(gap, _Summary(cuts=True))
         cuts = [at for at, step in enumerate(steps) if step.cuts]
         head = (f for step in steps[: cuts[0] + 1 if cuts else None] for f in step.head)
@@ -197,7 +229,7 @@ class _Kernel:
                 pairs = ((a, b) for a in tails[earlier + shift] for b in step.head)
                 if not place.together:  # A nest that only writes gives each element to one thread.
                     pairs = ((a, b) for a, b in pairs if a.writes != b.writes)
-                if any(conflict(a, b, self.launch) for a, b in pairs):
+                if any(self._conflict(a, b) for a, b in pairs):
                     yield earlier, later
                     break
                 if steps[earlier % len(steps)].cuts:

@@ -13,6 +13,7 @@ which the last to arrive merges in index order. All who get a result get the sam
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -78,34 +79,48 @@ def _merge_in_turn(x: Exchange, total: Expr, load: Callable[[Expr], State]) -> l
     return list(first) if total is ONE else x.emit.merge_many(x.op.reducers, first, others)
 
 
+def _digits(x: Exchange) -> Iterator[tuple[Expr, int, int, bool]]:
+    """The digits of a thread's number from the lowest: value, step, count, and if it is merged."""
+    step = 1
+    for tid, size in zip(x.launch.tids, x.launch.block, strict=True):
+        kept = [(s, s * count) for s, count in x.op.kept if step <= s < step * size]
+        places = sorted({step, step * size, *(place for ends in kept for place in ends)})
+        for low, high in list(itertools.pairwise(places)) or [(step, step)]:
+            x.op.check(
+                high % low == 0 and high <= step * size, "keeps no whole digit of a dimension"
+            )
+            digit = tid // (low // step) % (high // low) if size > 1 else ZERO
+            yield digit, low, high // low, tid in x.op.over and (low, high) not in kept
+        step *= size
+
+
 def _across_threads(x: Exchange) -> None:
     emit, launch = x.emit, x.launch
     masks: list[int] = []
     lanes: list[tuple[Expr, Expr]] = []  # An index and its extent, for each dimension.
-    warps, stride = list(lanes), 1
-    for tid, size in zip(launch.tids, launch.block, strict=True):
-        if tid in x.op.over:
+    warps, groups = list(lanes), list(lanes)
+    for digit, stride, size, is_merged in _digits(x):
+        if is_merged:
             in_warp = launch.threads % WARP == 0 and WARP % stride == 0
             width = math.gcd(size, WARP // stride) if in_warp else 1
             masks += [stride << bit for bit in range(width.bit_length() - 1)]
-            lanes.insert(0, (tid % width, const(width)))
-            warps.insert(0, (tid // width, const(size // width)))
-        stride *= size
-    lane, warp = (flatten(*zip(*parts, strict=True)) for parts in (lanes, warps))
-    width, total = 1 << len(masks), math.prod(extent.hi for _, extent in warps)
-    groups = [tid for tid in reversed(launch.tids) if tid not in x.op.over]
+            lanes.insert(0, (digit % width, const(width)))
+            warps.insert(0, (digit // width, const(size // width)))
+        else:
+            groups.insert(0, (digit, const(size)))
+    lane, warp, group = (
+        flatten([i for i, _ in parts], [n for _, n in parts]) for parts in (lanes, warps, groups)
+    )
+    width = 1 << len(masks)
+    total, apart = (math.prod(extent.hi for _, extent in parts) for parts in (warps, groups))
     # In a loop, two small buffers used in turn spare the barrier before each is rewritten.
     outer = x.op.parent_op()
     alternates = isinstance(outer, ForOp) and outer.kind == "serial" and x.size is ONE
     sets, current = (2, outer.var % 2) if alternates and isinstance(outer, ForOp) else (1, ZERO)
-    partials = (
-        x.scratch("partials", sets * x.size * total * size_of(groups), "shared")
-        if total > 1
-        else []
-    )
+    partials = x.scratch("partials", sets * x.size * total * apart, "shared") if total > 1 else []
 
     def slot(n: Expr, w: Expr) -> Expr:
-        return ((current * x.size + n) * total + w) * size_of(groups) + position(groups)
+        return ((current * x.size + n) * total + w) * apart + group
 
     with emit.each("n", x.size) as n:
         state = _merge_lanes(x, emit.load(x.buffers, n), masks)
@@ -122,14 +137,14 @@ def _across_threads(x: Exchange) -> None:
             emit.store(_merge_lanes(x, state, masks[: total.bit_length() - 1]), x.buffers, n)
     elif total > _FEW and x.size.hi > 1:
         # Each thread merges a share of the elements, and then all fetch the results.
-        results = x.scratch("results", x.size * size_of(groups), "shared")
+        results = x.scratch("results", x.size * apart, "shared")
         with emit.each("n", ceildiv(x.size, total * width)) as turn:
             n = (turn * total + warp) * width + lane
             with emit.when(less(n, x.size)):
                 state = _merge_in_turn(x, const(total), lambda w: emit.load(partials, slot(n, w)))
-                emit.store(state, results, n * size_of(groups) + position(groups))
+                emit.store(state, results, n * apart + group)
         with emit.each("n", x.size) as n:
-            emit.store(emit.load(results, n * size_of(groups) + position(groups)), x.buffers, n)
+            emit.store(emit.load(results, n * apart + group), x.buffers, n)
     else:
         with emit.each("n", x.size) as n:
             state = _merge_in_turn(x, const(total), lambda w: emit.load(partials, slot(n, w)))

@@ -45,14 +45,14 @@ from fuser.dialects.kernel.rings import (
 from fuser.dialects.kernel.sync import BarrierOp, CommitOp, WaitOp
 from fuser.dialects.navigation import ancestor_in, ancestors, block_of, indices, replace, users
 from fuser.dialects.op import Op, ops_in, set_name, walk
-from fuser.dialects.target import WARP, target_of
+from fuser.dialects.target import target_of
 from fuser.dialects.types import array_of
 from fuser.passes.kernel.common.boxes import Copy
 from fuser.passes.kernel.common.edits import common_block, end_of_use, guarded, span_in
+from fuser.passes.kernel.common.points import slab_barrier
 from fuser.passes.kernel.common.slots import Counter, make_ring, pitch
 from fuser.passes.names import Names
 
-NAMED_BARRIERS = 15
 MULTICAST_BYTES = 2048
 """A smaller buffer does not repay the arrivals from other blocks that would free it."""
 MAX_EXTENT = 1 << 30
@@ -198,16 +198,16 @@ class _Kernel:
             make_ring(alloc, slot.value, self.prologue)
 
     def _barrier(self, alloc: AllocOp) -> BarrierOp:
-        """A barrier for the threads that share elements: a slab of the block, if each has a part."""
-        slab = next((tid for tid in self.launch.tids[:0:-1] if tid.hi), self.launch.tids[1])
-        count, part = slab.hi + 1, alloc.array.size // (slab.hi + 1)
-        width = self.launch.threads // count
-        apart = 1 < count <= NAMED_BARRIERS and width % WARP == 0 and part.lo > 0
+        """A barrier for the threads that share elements: a slab, if each has a part of its own."""
+        if (barrier := slab_barrier(self.launch)) is None:
+            return BarrierOp()
+        slab, part = barrier.id - 1, alloc.array.size // barrier.id.hi
+        apart = part.lo > 0
         for op in users(alloc.result):
             apart = apart and all(i // part is slab for i in indices(op, alloc.result).values())
             moves = [u for u in users(op.result) if isinstance(u, StoreOp)] if op.results else []
             apart = apart and all(loops_of_kind(u, "bulk") for u in moves if u.via == "tma")
-        return BarrierOp(id=slab + 1, threads=width) if apart else BarrierOp()
+        return barrier if apart else BarrierOp()
 
 
 def _require_uniform(copy: Copy, threads: Sequence[Var], at: Op | None = None) -> frozenset[Var]:

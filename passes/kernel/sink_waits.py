@@ -19,25 +19,24 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from xdsl.ir import SSAValue
 from fuser.dialects.dtypes import F32
-from fuser.dialects.kernel.hopper import FenceOp
-from fuser.dialects.kernel.memory import LoadOp
-from fuser.dialects.kernel.tiles import PinOp
-from fuser.dialects.types import array_of
 from fuser.dialects.index import TRUE, ZERO, Expr, all_of, conjuncts, less, stride_of, substitute
 from fuser.dialects.kernel.control import ForOp, IfOp
+from fuser.dialects.kernel.hopper import FenceOp
+from fuser.dialects.kernel.memory import LoadOp
 from fuser.dialects.kernel.rings import RingAcquireOp, RingOp, RingReleaseOp, RingWaitOp
 from fuser.dialects.kernel.sync import CommitOp, WaitOp
+from fuser.dialects.kernel.tiles import PinOp
 from fuser.dialects.navigation import block_of
 from fuser.dialects.op import Op, ops_in, walk
+from fuser.dialects.types import array_of
 from fuser.passes.kernel.common.batches import Batch, batches_in
 from fuser.passes.kernel.common.edits import clone, declared_in, detached, guarded, written_in
 
 MIN_SLOTS = 4
-TUNE = {"fence": 1}
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,9 @@ class SinkWaits(ModulePass):
 
 
 def _sink(batch: Batch) -> None:
-    """What has been computed meanwhile is pinned, or the CUDA compiler would move it past the wait."""
+    """What has been computed meanwhile is pinned, or the CUDA compiler would move it
+    past the wait.
+    """
     last, written = batch.finish[-1], set[SSAValue]()
     while isinstance(op := last.next_op, Op) and not _stops(batch, op):
         batch.wait.pending += isinstance(op, CommitOp) and op.queue == "mma"
@@ -61,7 +62,7 @@ def _sink(batch: Batch) -> None:
         read = [load.buffer for load in walk(stop, LoadOp)] if stop else []
         ready = [b for b in dict.fromkeys(read) if b in written and array_of(b).memory == "local"]
         pins = [PinOp(buffer) for buffer in ready if array_of(buffer).dtype is F32]
-        held: list[Op] = [*pins, FenceOp("schedule")] if pins and TUNE["fence"] else []
+        held: list[Op] = [*pins, FenceOp("schedule")] if pins else []
         block_of(last).insert_ops_after([*held, *map(detached, batch.finish)], last)
 
 

@@ -17,10 +17,11 @@ from xdsl.passes import ModulePass
 
 from fuser.dialects.index import ONE, estimate
 from fuser.dialects.op import ops_in
-from fuser.passes.tensor.chains import candidates
-from fuser.passes.tensor.graph import programs
 from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.tensor.compute import MatmulOp
+from fuser.dialects.types import dtype_of
+from fuser.passes.tensor.chains import candidates
+from fuser.passes.tensor.graph import programs
 from fuser.passes.tensor.rewriting import Replacement, rewrite
 
 LONG_STREAM = 256
@@ -36,10 +37,13 @@ class ExpandMatmuls(ModulePass):
             for function in programs(op)
             for chain in candidates(ops_in(function.body))
             if any(isinstance(end, MatmulOp) and _is_long(end) for end in chain.ends)
+            if dtype_of(chain.firsts[0].left).is_narrow_float
             for product in (*chain.firsts, *chain.ends)
             if isinstance(product, MatmulOp) and ONE not in shape_of(product.right)[-2:]
         }
-        rewrite(op, MatmulOp, lambda b, product: None if product in streamed else _expand(b, product))
+        rewrite(
+            op, MatmulOp, lambda b, product: None if product in streamed else _expand(b, product)
+        )
 
 
 def _is_long(second: MatmulOp) -> bool:

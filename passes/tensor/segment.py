@@ -26,8 +26,9 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from fuser.dialects.errors import ScheduleError
+from fuser.dialects.module import add_note
 from fuser.dialects.op import Op, ops_in
-from fuser.dialects.tensor.compute import ScanOp, ScatterOp
+from fuser.dialects.tensor.compute import MatmulOp, ReduceOp, ScanOp, ScatterOp
 from fuser.dialects.tensor.host import CallOp, EmptyOp, FreeOp, FuncOp, ReturnOp, functions
 from fuser.passes.tensor.graph import programs
 from fuser.passes.tensor.rewriting import erase, erase_unused
@@ -55,14 +56,21 @@ class Segment(ModulePass):
             erase_unused(function)
             for inner in ops_in(function.body):
                 inner.check(not isinstance(inner, ScanOp), "run expand-scans before segment")
-            plan = _plan_whole(function) if self.whole else _plan(function, self.chains)
+            plan = _plan_whole(function) if self.whole else _plan(op, function, self.chains)
             main = plan.order.sorted() if self.whole else []
             place_updates(plan)
             _rewrite_host(plan, _outline_kernels(op, plan, main))
 
 
-def _plan(function: FuncOp, chains: bool) -> Plan:
-    plan = plan_with_chains(function)[0] if chains else Plan(function, choose_cuts(function))
+def _plan(module: ModuleOp, function: FuncOp, chains: bool) -> Plan:
+    plan, cut = (
+        plan_with_chains(function) if chains else (Plan(function, choose_cuts(function)), {})
+    )
+    for chain, reason in cut.items():
+        if {type(end) for end in chain.ends} == {MatmulOp, ReduceOp}:
+            add_note(
+                module, f"The result of the product at {chain.firsts[0].where} is stored: {reason}."
+            )
     fuse(plan)
     return plan
 

@@ -1,6 +1,7 @@
 """The shape of the source: which way imports point, and that generated pages are current."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,32 @@ def test_imports_point_one_way(layer):
     allowed = {layer, *LAYERS[layer]}
     for file in (ROOT / "fuser" / layer).resolve().rglob("*.py"):
         assert set(imports(file)) <= allowed, file
+
+
+def test_no_modules_import_each_other():
+    """Imports inside functions and for type checkers aside. A package may list its own modules."""
+    files = [
+        f
+        for part in (ROOT / "fuser").iterdir()
+        for f in (part, *part.glob("**/*"))
+        if f.suffix == ".py"
+    ]
+    names = {
+        ".".join(f.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): f
+        for f in files
+    }
+    needs = {}
+    for name, file in names.items():
+        tree = ast.parse(file.read_text(encoding="utf-8"))
+        found = [
+            (n.module, alias.name)
+            for n in tree.body
+            if isinstance(n, ast.ImportFrom)
+            for alias in n.names
+        ]
+        needs[name] = {f"{m}.{x}" if f"{m}.{x}" in names else m for m, x in found} & names.keys()
+    needs["fuser.dialects.index.expr"].remove("fuser.dialects.index.algebra")  # For its operators.
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) > 200
 
 
 def test_no_front_end_imports_the_tools():

@@ -1,8 +1,50 @@
-"""The few numbers that the heuristics aim for. Autotuning tries each of `KNOBS`."""
+"""The numbers that the pointwise and reduction heuristics aim for. Autotuning tries each of
+`KNOBS`.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+
+SHORT = 64 << 10
+"""Bytes that one block reads in about the time of a launch."""
+LINE = 128
+"""Bytes in a line of the cache."""
+WIDEST = 512
+"""Threads in a block. With more, each would have too few registers."""
+MAX_UNROLL, SHORT_UNROLL = 32, 8
+"""The most steps that a thread takes at once: of a row that it holds, and of one that it streams.
+"""
+MODEST = 256
+"""Steps that a row is taken to have at least, if its length is symbolic and may grow far."""
+FLAT_STEPS = 12
+"""The most steps of a warp along a row that is still read as part of one flat run."""
+LIGHT, FULL_SIZE = 6, 1024
+"""So many scalar ops surely fit in the registers of so many threads."""
+SCRATCH = 16 << 10
+"""Shared memory that is left for exchanges."""
+SHARING_BLOCKS = 3
+"""How many blocks should fit in the shared memory of a multiprocessor together."""
+SHIFTED_VECTORS, SHIFTED_COLUMNS = 32, 12
+"""The fewest vectors along a row, and across rows, for which shifting to alignment pays."""
+UNEVEN_BLOCK = 1.05
+"""How much slower a row is whose threads are no power of two."""
+OFF_UNROLL = 0.3
+"""How much slower it is for each factor of two between its steps and the wanted number."""
+STARVED = 0.7
+"""With blocks for less than this share of the multiprocessors, long rows are cut into parts."""
+REGISTER_SLACK = 1.25
+"""By this factor a row may exceed `in_registers`, rather than go to shared memory."""
+COLUMN_BYTES = 256
+"""The most that a thread holds of loads and sums when it reduces columns along with rows."""
+COLUMN_DEPTH = 6
+"""Such a thread aims to hold this many times `in_flight`."""
+BYTES_PER_REGISTER, BASE_REGISTERS = 3, 56
+"""Its registers, as estimated from those bytes."""
+ROWS_PER_BLOCK = 16
+"""The fewest tiles of rows that repay a block's own partial sums of the columns."""
+WIDE_CLUSTERS = 10 / 11
+"""The share of the multiprocessors that clusters of more than two blocks can fill."""
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,7 @@ class _Scheduler:
         for cache in self.schedule.cache_reads(rows.wide, own, domain=rows.kept):
             loops = Loops(cache)
             loops.arrange(*self._tile_rows(loops))
-            if self.tiling.walkers:
+            if self.tiling.persistent:
                 cache.inline(len(cache.loops)).circular_buffer(2)
 
     def _copy(
@@ -176,19 +176,19 @@ class _Scheduler:
     def _tile_rows(self, loops: Loops, shift: Expr = ZERO) -> list[tuple[Axis, str]]:
         t, inner, turn = self.tiling, self.rows.inner, None
         rest, lane = loops.split(loops.merge(self.row_order), 1 if inner else t.vector, shift)
-        if t.walkers and t.shift is not ZERO:
-            rest, block = loops.split(rest, t.walkers, always=True)
+        if t.persistent and t.shift is not ZERO:
+            rest, block = loops.split(rest, t.persistent, always=True)
             turn, thread = loops.split(rest, t.rows, always=t.rows > 1)
         else:
-            block, thread = loops.split(rest, t.rows, always=t.walkers > 0 and t.rows > 1)
-            if t.walkers:
-                turn, block = loops.split(block, t.walkers, always=True)
+            block, thread = loops.split(rest, t.rows, always=t.persistent > 0 and t.rows > 1)
+            if t.persistent:
+                turn, block = loops.split(block, t.persistent, always=True)
             else:
                 block, turn = loops.split(block, t.batch)
         threads = "TIDy" if inner else "TIDx"
         return [
             (block, "BIDx"),
-            (turn, "serial" if t.walkers else "unroll"),
+            (turn, "serial" if t.persistent else "unroll"),
             (thread, threads),
             (lane, "vectorize"),
         ]
@@ -211,7 +211,7 @@ class _Scheduler:
             *outer, row_lane = self._tile_rows(loops)
             if t.flat:
                 self._lay_out(stage, outer[2][0], rest)
-            shift = self._shift_of(outer[0][0], rows.kept) if shifted and t.walkers else t.shift
+            shift = self._shift_of(outer[0][0], rows.kept) if shifted and t.persistent else t.shift
             rest, lane = loops.split(rest, t.vector, shift)
         elif shifted:
             rest, part = loops.split(rest, t.parts, always=True)
@@ -240,7 +240,7 @@ class _Scheduler:
         stage.inline(sum(axis is not None for axis, _ in turn + steps * (inside == "step")))
         if t.batch > 1 and (step is None or step.extent is ONE):
             stage.inline(0)
-        return outer[0][0] if t.walkers else part
+        return outer[0][0] if t.persistent else part
 
 
 def _order_for_reuse(rows: Rows) -> list[Var]:

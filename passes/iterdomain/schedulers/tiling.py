@@ -9,6 +9,7 @@ from fuser.dialects.index import ZERO, Const, Expr, estimate, substitute
 from fuser.dialects.kernel.control import size_of
 from fuser.dialects.target import MAX_GRID, REGISTERS, WARP, Target
 from fuser.dialects.types import FULL_ALIGNMENT
+from fuser.passes.iterdomain.schedulers import knobs as limits
 from fuser.passes.iterdomain.schedulers.accesses import (
     ceil_div,
     power_of_two,
@@ -20,21 +21,6 @@ from fuser.passes.iterdomain.schedulers.knobs import Knobs
 from fuser.passes.iterdomain.schedulers.rows import Rows, state_bytes
 from fuser.passes.iterdomain.values import postorder
 
-_SHORT = 64 << 10
-"""Bytes that one block reads in about the time of a launch."""
-_LINE = 128
-_WIDEST = 512
-"""Threads in a block. With more, each would have too few registers."""
-_MAX_UNROLL = 32
-_MODEST = 256
-"""Steps that a row is taken to have at least, if its length is symbolic and may grow far."""
-_FLAT_STEPS = 12
-_LIGHT = 6
-"""So many scalar ops surely fit in the registers of `_FULL_SIZE` threads."""
-_FULL_SIZE = 1024
-_SCRATCH = 16 << 10
-"""Shared memory that is left for exchanges."""
-
 
 @dataclass
 class Tiling:
@@ -43,7 +29,7 @@ class Tiling:
     A block has `rows` rows, or vectors of rows, side by side. Vectors of `vector` elements run
     along the axis that is fastest in memory, moved by `shift` to where they are aligned. A row that
     is used twice is `held` in "local" or "shared" memory, or else read again. With column
-    reductions, each of `walkers` blocks takes many rows in turn, and loads `prefetch` at a time.
+    reductions, each of `persistent` blocks takes many rows in turn, and loads `prefetch` at a time.
     Short rows that no vector fits go through shared memory, as one run in vectors of `flat`.
     A thread takes a `batch` of rows that are too short to keep enough loads in flight.
     """
@@ -56,7 +42,7 @@ class Tiling:
     cluster: int = 1
     parts: int = 1
     held: str = ""
-    walkers: int = 0
+    persistent: int = 0
     prefetch: int = 1
     resident: int = 0
     flat: int = 0
@@ -76,27 +62,43 @@ def _vectors(rows: Rows, target: Target, knobs: Knobs) -> Tiling:
     large = [*writes, *rows.streams] or reads_of(rows.wide)
     axes, most = rows.reduced if rows.inner else rows.kept, widest_vector(large)
     if not rows.inner:  # Each element of a vector has a state of its own, to go through scratch.
-        room = target.shared // 3 // (_WIDEST * sum(map(state_bytes, rows.wide)))
+        room = (
+            target.shared
+            // limits.SHARING_BLOCKS
+            // (limits.WIDEST * sum(map(state_bytes, rows.wide)))
+        )
         most = min(most, power_of_two(room + 1) // 2 or 1)
     if not large or not axes:
         return Tiling(1)
     deciding, length = writes or large, estimate(size_of(axes))
     width = max(access.width(axes, most) for access in deciding)
     whole = [*rows.kept, *axes]
-    is_short = isinstance(size_of(axes), Const) and width < length <= _FLAT_STEPS * width * WARP
+    is_short = (
+        isinstance(size_of(axes), Const) and width < length <= limits.FLAT_STEPS * width * WARP
+    )
     plain = all(len(access.axes) == len(whole) and not access.node.binds for access in large)
     is_flat = rows.inner and rows.kept and is_short and plain and width < most
     if is_flat and all(access.width(whole, most) == most for access in large):
-        tile = knobs.threads * min(_FLAT_STEPS * width, length)
-        if tile * sum(access.itemsize for access in large) <= target.shared // 3:
+        tile = knobs.threads * min(limits.FLAT_STEPS * width, length)
+        if (
+            tile * sum(access.itemsize for access in large)
+            <= target.shared // limits.SHARING_BLOCKS
+        ):
             return Tiling(width, flat=most)
     # Across rows, blocks are dealt the rows of one shift, and each shift leaves a partial result.
-    many = estimate(size_of(rows.kept if rows.inner else rows.reduced)) >= 32 * most
-    many &= sum(access.bytes for access in large) > target.multiprocessors * 2 * _SHORT
+    many = (
+        estimate(size_of(rows.kept if rows.inner else rows.reduced))
+        >= limits.SHIFTED_VECTORS * most
+    )
+    many &= sum(access.bytes for access in large) > target.multiprocessors * 2 * limits.SHORT
     if rows.inner and not rows.columns:
-        shiftable = length >= 32 * most
+        shiftable = length >= limits.SHIFTED_VECTORS * most
     else:
-        shiftable = length >= 12 * most and many and (rows.inner or len(rows.levels) == 1)
+        shiftable = (
+            length >= limits.SHIFTED_COLUMNS * most
+            and many
+            and (rows.inner or len(rows.levels) == 1)
+        )
     if width < most and shiftable:
         leader = max(deciding, key=lambda access: access.bytes)
         shift = substitute(leader.offset, dict.fromkeys(axes, ZERO)) % most
@@ -121,7 +123,7 @@ class _Chooser:
         per_step = t.vector if rows.inner else 1
         self.steps, self.most_steps = (ceil_div(n, per_step) for n in (estimate(length), length.hi))
         if self.most_steps > 4 * self.steps:  # A plan for tiny rows would crawl on longer ones.
-            self.steps = max(self.steps, min(self.most_steps // 4, _MODEST))
+            self.steps = max(self.steps, min(self.most_steps // 4, limits.MODEST))
         if self.kept and self.most_steps <= 4 * self.steps:
             self.steps = self.most_steps
         if not rows.inner and (most := size_of(rows.kept).hi // t.vector) > 4 * self.count:
@@ -132,32 +134,36 @@ class _Chooser:
         """Whether each step also waits for an operand that all rows share, which comes from L2."""
         self.most_cluster = target.largest_cluster
         self.enough = target.multiprocessors * knobs.occupancy
-        self.unroll = min(max(knobs.in_flight // self.loaded, 1), 16)
+        self.unroll = min(max(knobs.in_flight // self.loaded, 1), limits.MAX_UNROLL // 2)
 
     def _spread(self, steps: int, unroll: int, most: int) -> None:
         """Chooses threads that cover `steps` with few idle, in about `unroll` steps each."""
 
         def cost(threads: int) -> float:
             each = ceil_div(steps, threads)
-            uneven = 1.0 if threads.bit_count() == 1 else 1.05
-            return threads * each * uneven * (1 + 0.3 * abs(math.log2(each / unroll)))
+            uneven = 1.0 if threads.bit_count() == 1 else limits.UNEVEN_BLOCK
+            return threads * each * uneven * (1 + limits.OFF_UNROLL * abs(math.log2(each / unroll)))
 
         # A row's part of one load from global memory is at least two sectors.
         step = self.loaded // max(len(self.rows.streams), 1)
         least = (
-            1 if self.tiling.flat else min(power_of_two(steps), max(_LINE // 2 // step, 4), WARP)
+            1
+            if self.tiling.flat
+            else min(power_of_two(steps), max(limits.LINE // 2 // step, 4), WARP)
         )
         if steps * step <= FULL_ALIGNMENT:  # Then neighbouring rows fill those sectors.
             least = 1
         if self.tiling.flat:
-            most, unroll = WARP, min(unroll, 8)
+            most, unroll = WARP, min(unroll, limits.SHORT_UNROLL)
         choices = [n for n in (1, 2, 4, 8, 16, *range(WARP, most + 1, WARP)) if n >= least]
         self.tiling.threads = min(choices, key=cost)
         self.tiling.unroll = ceil_div(steps, self.tiling.threads)
 
     def _is_starved(self, blocks: int, bytes_each: int) -> bool:
         """Whether so few blocks have so much to read that a second launch is the quicker way."""
-        return blocks < 0.7 * self.target.multiprocessors and bytes_each > 2 * _SHORT
+        return (
+            blocks < limits.STARVED * self.target.multiprocessors and bytes_each > 2 * limits.SHORT
+        )
 
     def _cut_into_parts(self, tiles: int, threads: int) -> None:
         """Spreads each of `tiles` over blocks that leave partial results for a later launch."""
@@ -197,24 +203,26 @@ class _Chooser:
         unroll = min(self.unroll, max(4 * blocks * steps // self.enough, 1))
         widest = knobs.threads
         if blocks * knobs.threads < self.enough // 2:
-            widest = _WIDEST
-        elif self.kept and t.cluster == 1 and held <= _WIDEST * knobs.in_registers:
+            widest = limits.WIDEST
+        elif self.kept and t.cluster == 1 and held <= limits.WIDEST * knobs.in_registers:
             most = max(knobs.in_registers // self.kept, 1)
-            widest, unroll = _WIDEST, min(max(unroll, ceil_div(steps, knobs.threads)), most)
+            widest, unroll = limits.WIDEST, min(max(unroll, ceil_div(steps, knobs.threads)), most)
         elif self.kept and t.parts == 1:  # Few blocks fit in shared memory, so each is wider.
             widest = min(
-                power_of_two(steps * self.kept * (1 + self.waits) / knobs.in_shared), _WIDEST
+                power_of_two(steps * self.kept * (1 + self.waits) / knobs.in_shared), limits.WIDEST
             )
         self._spread(steps, unroll, max(widest, WARP))
         spare = power_of_two(self.count // (2 * self.target.multiprocessors) + 1) // 2
-        if t.cluster == 1 and held <= _WIDEST * knobs.in_registers:
+        if t.cluster == 1 and held <= limits.WIDEST * knobs.in_registers:
             t.rows = max(min(knobs.threads // t.threads, spare), WARP // t.threads, 1)
         if t.flat:
             t.rows, t.held = max(t.rows, t.flat), "local"
             return t
         if t.unroll * self.loaded < FULL_ALIGNMENT and t.cluster * t.parts == 1:
             spare = self.count * t.threads // self.enough
-            t.batch = max(min(knobs.in_flight // (t.unroll * self.loaded), spare, 8), 1)
+            t.batch = max(
+                min(knobs.in_flight // (t.unroll * self.loaded), spare, limits.SHORT_UNROLL), 1
+            )
         return self._hold()
 
     def outer(self) -> Tiling:
@@ -223,7 +231,7 @@ class _Chooser:
         held = self.steps * self.kept
         if 0 < held <= knobs.in_registers * knobs.threads * self.most_cluster // 4:
             ways = max(ways, power_of_two(held / knobs.in_registers))
-        line = min(max(_LINE * max(len(self.rows.streams), 1) // self.loaded, 4), WARP)
+        line = min(max(limits.LINE * max(len(self.rows.streams), 1) // self.loaded, 4), WARP)
         is_large = self.bytes > self.target.multiprocessors * knobs.share
         if t.shift is not ZERO:
             self._shape_block(knobs.threads, max(ways // t.vector, 1), WARP)
@@ -240,7 +248,7 @@ class _Chooser:
             self._shape_block(knobs.threads, ways, line)
             tiles, rest = ceil_div(self.count, t.rows), max(ways // power_of_two(t.threads), 1)
             each = self.steps * self.loaded * t.rows
-            if self.kept or each > 4 * _SHORT or self._is_starved(tiles, 4 * each):
+            if self.kept or each > 4 * limits.SHORT or self._is_starved(tiles, 4 * each):
                 on_chip = (
                     ceil_div(held * t.rows, knobs.held) if held * t.rows > 2 * knobs.held else 1
                 )
@@ -254,12 +262,12 @@ class _Chooser:
 
     def _shape_block(self, size: int, ways: int, narrowest: int) -> None:
         """Gives a block of about `size` threads up to `ways` along a row, in whole warps."""
-        t, size = self.tiling, min(size, _WIDEST)
+        t, size = self.tiling, min(size, limits.WIDEST)
         across = power_of_two(max(size // ways, narrowest))
         few = self.count < min(2 * across, WARP + 1)
         t.rows = self.count if few else min(across, power_of_two(self.count))
         whole = WARP // math.gcd(t.rows, WARP)
-        if t.rows * whole > _WIDEST:
+        if t.rows * whole > limits.WIDEST:
             t.rows = power_of_two(t.rows)
             whole = WARP // t.rows
         t.threads = max(min(size // t.rows, ways) // whole, 1) * whole
@@ -269,13 +277,16 @@ class _Chooser:
         t = self.tiling
         covered = t.unroll * t.threads * t.cluster >= self.most_steps
         if self.kept and covered and t.parts == 1:
-            if t.unroll * self.kept <= 1.25 * self.knobs.in_registers and t.unroll <= _MAX_UNROLL:
+            if (
+                t.unroll * self.kept <= limits.REGISTER_SLACK * self.knobs.in_registers
+                and t.unroll <= limits.MAX_UNROLL
+            ):
                 t.held = "local"
                 return t
             few = t.threads * t.rows <= 4 * WARP * (1 + self.waits) and t.shift is ZERO
             unroll = min(self.unroll * (2 if few else 1), t.unroll)
             padded = ceil_div(t.unroll, unroll) * unroll
-            if padded * self.kept * t.threads * t.rows <= self.target.shared - _SCRATCH:
+            if padded * self.kept * t.threads * t.rows <= self.target.shared - limits.SCRATCH:
                 t.held, t.unroll = "shared", unroll
                 return t
         # Each thread has more loads in flight where blocks are few, or each runs for long.
@@ -285,10 +296,11 @@ class _Chooser:
             simple = all(len(stage.values) == len(stage.reducers) for stage in self.rows.wide)
             depth = 4 if simple else 2
             nodes = postorder(v for stage in self.rows.wide for v in (*stage.values, *stage.writes))
-            if len(nodes) <= _LIGHT:  # NVRTC would save registers by putting some loads off.
-                t.resident = _FULL_SIZE // (t.threads * t.rows)
+            if len(nodes) <= limits.LIGHT:  # NVRTC would save registers by putting some loads off.
+                t.resident = limits.FULL_SIZE // (t.threads * t.rows)
         most = min(
-            max(depth * self.knobs.in_flight // self.loaded, self.unroll), max(self.unroll, 8)
+            max(depth * self.knobs.in_flight // self.loaded, self.unroll),
+            max(self.unroll, limits.SHORT_UNROLL),
         )
         t.unroll = t.unroll if t.unroll <= 3 * most // 2 else most
         return t
@@ -297,29 +309,29 @@ class _Chooser:
         t, knobs, processors = self.tiling, self.knobs, self.target.multiprocessors
         state = t.vector * sum(map(state_bytes, self.rows.columns))
         each = state + self.loaded
-        most = max(min(256 // each, _MAX_UNROLL // 2), 1)
-        t.cluster = power_of_two(self.most_steps / (most * _WIDEST))
+        most = max(min(limits.COLUMN_BYTES // each, limits.MAX_UNROLL // 2), 1)
+        t.cluster = power_of_two(self.most_steps / (most * limits.WIDEST))
         # At the ends of shifted rows one warp is slow, and a whole cluster would wait for it.
-        if t.cluster > (self.most_cluster if t.shift is ZERO else 1) or each > 256:
+        if t.cluster > (self.most_cluster if t.shift is ZERO else 1) or each > limits.COLUMN_BYTES:
             return None
-        unroll = max(min(6 * knobs.in_flight // each, most), 1)
-        self._spread(ceil_div(self.most_steps, t.cluster), power_of_two(unroll + 1) // 2, _WIDEST)
+        unroll = max(min(limits.COLUMN_DEPTH * knobs.in_flight // each, most), 1)
+        self._spread(
+            ceil_div(self.most_steps, t.cluster), power_of_two(unroll + 1) // 2, limits.WIDEST
+        )
         t.rows, t.held = max(knobs.threads // t.threads, t.flat, 1), "local"
-        threads, turns = t.threads * t.rows, ceil_div(self.count, t.rows)
-        registers = t.unroll * each // 3 + 56
+        threads, tiles = t.threads * t.rows, ceil_div(self.count, t.rows)
+        registers = t.unroll * each // limits.BYTES_PER_REGISTER + limits.BASE_REGISTERS
         fitting = min(REGISTERS // (threads * registers), knobs.occupancy // threads)
-        t.resident = max(min(fitting, turns // (16 * processors)), 1)
+        t.resident = max(min(fitting, tiles // (limits.ROWS_PER_BLOCK * processors)), 1)
         if all(read.itemsize * max(t.vector, t.flat) >= 4 for read in self.rows.streams):
             exchange = (t.rows > 1) * t.unroll * threads * state
             stored = sum(write.itemsize for write in writes_of(self.rows.wide)) * bool(t.flat)
-            room = (self.target.shared - _SCRATCH) // t.resident - exchange
+            room = (self.target.shared - limits.SCRATCH) // t.resident - exchange
             room -= stored * t.unroll * threads * t.vector
             t.prefetch = max(min(knobs.prefetch, room // (t.unroll * threads * self.loaded)), 1)
-        usable = (
-            processors if t.cluster <= 2 else processors * 10 // 11
-        )  # Wide clusters leave gaps.
-        walkers = max(min(usable * t.resident // t.cluster, turns // 2), 1)
-        t.walkers = ceil_div(turns, ceil_div(turns, walkers))
+        usable = processors if t.cluster <= 2 else int(processors * limits.WIDE_CLUSTERS)
+        persistent = max(min(usable * t.resident // t.cluster, tiles // 2), 1)
+        t.persistent = ceil_div(tiles, ceil_div(tiles, persistent))
         if t.shift is not ZERO:
-            t.walkers = max(walkers // t.vector, 1) * t.vector
+            t.persistent = max(persistent // t.vector, 1) * t.vector
         return t

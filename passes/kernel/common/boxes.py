@@ -218,7 +218,7 @@ class Copy:
                 self.refuse(
                     f"rows start at multiples of {CHUNK} bytes, not `{box.coordinates[-1]}`"
                 )
-            if not self.loads and min(c.lo for c in box.coordinates) < 0:
+            if not self.loads and any(less(-1, c) is not TRUE for c in box.coordinates):
                 self.refuse("no tile that it stores starts before the array")
         return described, boxes
 

@@ -50,15 +50,19 @@ class Footprint:
         return replace(self, address=substitute(self.address, {v: v - 1}), guards=guards)
 
 
-def conflict(a: Footprint, b: Footprint, launch: Launch) -> bool:
-    """Whether one thread may write a byte that another touches."""
+def reach(a: Footprint, b: Footprint, launch: Launch, groups: tuple[int, ...]) -> int:
+    """The largest of the sizes `groups` such that one group may write a byte that another touches.
+
+    A group is an aligned run of that many threads. With no conflict even among single ones, it is
+    0.
+    """
     if not (a.writes or b.writes) or a.end <= b.start or b.end <= a.start:
-        return False
-    return a.address is None or b.address is None or _meet(a, b, launch)
+        return 0
+    return max(groups) if a.address is None or b.address is None else _meet(a, b, launch, groups)
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _meet(a: Footprint, b: Footprint, launch: Launch) -> bool:
+def _meet(a: Footprint, b: Footprint, launch: Launch, groups: tuple[int, ...]) -> int:
     assert a.address is not None and b.address is not None
     tids, addresses = launch.tids[::-1], (a.address, b.address)
     counts = {v: _count(v, addresses) for v in {*a.address.vars, *b.address.vars}.difference(tids)}
@@ -95,13 +99,16 @@ def _meet(a: Footprint, b: Footprint, launch: Launch) -> bool:
 
     first, second = touched(a, a.address), touched(b, b.address)
     if first is None or second is None:
-        return True
-    where, threads = first
-    owners = np.full(cells * math.prod(counts[v] for v in common), NOBODY, np.int16)
-    owners[where] = threads
-    owners[where[owners[where] != threads]] = SEVERAL
-    found = owners[second[0]]
-    return bool(((found != NOBODY) & (found != second[1])).any())
+        return max(groups)
+    for size in sorted(groups, reverse=True):
+        where, group = first[0], first[1] // size
+        owners = np.full(cells * math.prod(counts[v] for v in common), NOBODY, np.int16)
+        owners[where] = group
+        owners[where[owners[where] != group]] = SEVERAL
+        found = owners[second[0]]
+        if ((found != NOBODY) & (found != second[1] // size)).any():
+            return size
+    return 0
 
 
 def _count(v: Var, addresses: Collection[Expr]) -> int:

@@ -15,14 +15,27 @@ from numpy.typing import NDArray
 
 from fuser.dialects.index import ZERO, Const, Expr, Var, evaluate, substitute, unflatten
 from fuser.dialects.kernel.control import Launch, extent_of
+from fuser.dialects.kernel.sync import BarrierOp
+from fuser.dialects.target import WARP
 
 Table = NDArray[np.int64]
+NAMED_BARRIERS = 15
 
 
 def as_thread(launch: Launch, thread: Expr) -> dict[Var, Expr]:
     """The thread indices of the thread with this number."""
     tids = launch.tids[::-1]
     return dict(zip(tids, unflatten(thread, [extent_of(v) for v in tids]), strict=True))
+
+
+def slab_barrier(launch: Launch) -> BarrierOp | None:
+    """A barrier for the threads that agree in the block's last dimension, if they
+    are whole warps.
+    """
+    slab = next((tid for tid in launch.tids[:0:-1] if tid.hi), None)
+    if slab is None or slab.hi >= NAMED_BARRIERS or launch.threads // (slab.hi + 1) % WARP:
+        return None
+    return BarrierOp(id=slab + 1, threads=launch.threads // (slab.hi + 1))
 
 
 def separate(

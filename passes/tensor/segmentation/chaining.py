@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fuser.dialects.tensor.host import FuncOp
 from fuser.dialects.op import ops_in
+from fuser.dialects.tensor.host import FuncOp
 from fuser.passes.tensor.chains import Candidate, candidates
 from fuser.passes.tensor.segmentation.classify import chain_objection
 from fuser.passes.tensor.segmentation.cuts import choose_cuts
@@ -26,24 +26,45 @@ def plan_with_chains(function: FuncOp) -> tuple[Plan, dict[Candidate, str]]:
 
 
 def _keep(plan: Plan, chain: Candidate, known: dict[object, str]) -> str:
-    """Each group that ends the chain computes the scores itself. Those that need each other merge."""
+    """Each group that ends the chain computes the scores itself. Those that need
+    each other merge.
+    """
     if any(value in plan.home for value in chain.scores):
         return "the work between its products is too long for one kernel"
-    ends = dict.fromkeys(plan.producer[v] for end in chain.ends for v in end.results if v in plan.producer)
-    for groups in _connected(plan, list(ends)):
-        union = plan.union(groups)
-        if (key := plan.key(union)) not in known:
+    ends = dict.fromkeys(
+        plan.producer[v] for end in chain.ends for v in end.results if v in plan.producer
+    )
+
+    def objection(groups: Sequence[Group]) -> str:
+        if (key := plan.key(union := plan.union(groups))) not in known:
             kernel = plan.outline(union, "candidate", plan.buffers(union))
             known[key] = chain_objection(kernel, plan.target)
-        if known[key]:
-            return known[key]
-        whole = groups[0]
+        return known[key]
+
+    kept: list[Group] = []
+    for groups in _connected(plan, list(ends)):
+        if why := objection(groups):
+            return why
+        whole: Group | None = groups[0]
         for group in groups[1:]:
-            if not plan.order.make_adjacent(whole, group):
-                return "other work lies between its reductions"
-            pair = sorted((whole, group), key=plan.order.position.__getitem__)
-            plan.merge(pair, whole := plan.union(pair))
+            whole = whole and _merged(plan, whole, group)
+        if whole is None:
+            return "other work lies between its reductions"
+        for other in kept:  # Those that walk the scores alike compute them only once.
+            if not objection([other, whole]) and (both := _merged(plan, other, whole)):
+                kept.remove(other)
+                whole = both
+                break
+        kept.append(whole)
     return ""
+
+
+def _merged(plan: Plan, a: Group, b: Group) -> Group | None:
+    if not plan.order.make_adjacent(a, b):
+        return None
+    pair = sorted((a, b), key=plan.order.position.__getitem__)
+    plan.merge(pair, union := plan.union(pair))
+    return union
 
 
 def _connected(plan: Plan, groups: Sequence[Group]) -> list[list[Group]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fuser.dialects.target import Target
 from fuser.dialects.tensor.host import KernelOp
-from fuser.passes.iterdomain.auto_schedule import inline_plain_stages
+from fuser.passes.iterdomain.plain_stages import inline_plain_stages
 from fuser.passes.iterdomain.schedulers import chain, matmul
 from fuser.passes.iterdomain.schedulers.accesses import reads_of, writes_of
 from fuser.passes.iterdomain.schedulers.rows import Rows, find_rows

@@ -10,7 +10,15 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from fuser.dialects.op import ops_in
-from fuser.dialects.tensor.compute import CastOp, GatherOp, MatmulOp, ReduceOp, ScatterOp, TagOp, TensorOp
+from fuser.dialects.tensor.compute import (
+    CastOp,
+    GatherOp,
+    MatmulOp,
+    ReduceOp,
+    ScatterOp,
+    TagOp,
+    TensorOp,
+)
 from fuser.dialects.tensor.host import FuncOp, WriteOp
 from fuser.dialects.tensor.views import PermuteOp, ReshapeOp, ViewOp
 from fuser.dialects.types import array_of, dtype_of
@@ -63,7 +71,9 @@ class _Cutter:
             self._bound_size(op)
             if isinstance(op, ScatterOp):
                 self._cut_reads_of_base(op)
-            elif op.result not in self.scores and (self._ends_epilogue(op) or self._is_worth_storing(op)):
+            elif op.result not in self.scores and (
+                self._ends_epilogue(op) or self._is_worth_storing(op)
+            ):
                 self.stored.add(op.result)
 
     def _cut_required(self, op: TensorOp) -> None:

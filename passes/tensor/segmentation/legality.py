@@ -22,7 +22,9 @@ class Legality:
             return True
         plan, key = self._plan, self._plan.key(group)
         if key not in self._known:
-            self._known[key] = fits(plan.outline(group, "candidate", plan.buffers(group)), plan.target)
+            self._known[key] = fits(
+                plan.outline(group, "candidate", plan.buffers(group)), plan.target
+            )
         return self._known[key]
 
 

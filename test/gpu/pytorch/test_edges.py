@@ -184,10 +184,10 @@ def test_a_product_times_zero_hides_its_nans():
     torch.testing.assert_close(f(b, b * float("nan")), b)
 
 
-def test_flex_attention_warns_and_gives_the_true_reason():
+def test_flex_attention_that_is_left_to_pytorch_warns():
     q = rand(1, 1, 16, 16)
     with pytest.warns(fuser.FuserWarning, match="stores all the scores"), report() as seen:
-        got = compiled(lambda q: flex_attention(q, q, q))(q)
+        got = compiled(lambda q: flex_attention(q, q, q), matmul="torch")(q)
     torch.testing.assert_close(got, F.scaled_dot_product_attention(q, q, q))
     assert "stores all the scores" in seen.left["flex_attention"]
 

@@ -23,8 +23,9 @@ kernel.func @f(%x: !tensor.array<[n, 64], f16>) grid [1, 1, 1] block [128, 1, 1]
   kernel.tma_load %map at [8 * rank, 0] to %tile[512] on %full[0] multicast
   // CHECK: kernel.tma_store %tile[0] to %map at [-1, 0]
   kernel.tma_store %tile[0] to %map at [-1, 0]
-  // CHECK: kernel.wgmma 8 of %tile[16] <k, swizzle 128, leading 16, stride 1024>,
-  // CHECK-SAME: %tile[0] <mn, swizzle 32, leading 512, stride 256> into %sums[0] accumulate n == 4
+  // The spelling of format 1 is read as `kernel.mma`.
+  // CHECK: kernel.mma "wgmma.f16" 8 of %tile[16] as <k, swizzle 128, leading 16, stride 1024>,
+  // CHECK-SAME: %tile[0] as <mn, swizzle 32, leading 512, stride 256> into %sums[0] accumulate n == 4
   kernel.wgmma 8 of %tile[16] <k, swizzle 128, leading 16, stride 1024>,
     %tile[0] <mn, swizzle 32, leading 512, stride 256> into %sums[0] accumulate n == 4
   // CHECK: kernel.pin %sums

@@ -132,7 +132,7 @@ kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] 
 kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] {
   %s = kernel.alloc : !tensor.array<[4096], f16, shared>
   %d = kernel.alloc : !tensor.array<[4], f32, local>
-  // CHECK: error: kernel.wgmma: its operands are in shared memory
+  // CHECK: error: kernel.mma: an operand with a layout is in shared memory
   kernel.wgmma 8 of %x[0] <k, swizzle 128, leading 16, stride 1024>,
     %s[0] <k, swizzle 128, leading 16, stride 1024> into %d[0]
 }
@@ -142,7 +142,7 @@ kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] 
   %s = kernel.alloc : !tensor.array<[4096], f16, shared>
   %b = kernel.alloc : !tensor.array<[1], ui64, shared>
   %d = kernel.alloc : !tensor.array<[4], f32, local>
-  // CHECK: error: kernel.wgmma: multiplies f16 or bf16
+  // CHECK: error: kernel.mma: multiplies
   kernel.wgmma 8 of %s[0] <k, swizzle 128, leading 16, stride 1024>,
     %b[0] <k, swizzle 128, leading 16, stride 1024> into %d[0]
 }
@@ -151,7 +151,7 @@ kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] 
 kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] {
   %s = kernel.alloc : !tensor.array<[4096], f16, shared>
   %h = kernel.alloc : !tensor.array<[8], f16, local>
-  // CHECK: error: kernel.wgmma: accumulates in local f32
+  // CHECK: error: kernel.mma: sums in local f32
   kernel.wgmma 8 of %s[0] <k, swizzle 128, leading 16, stride 1024>,
     %s[0] <k, swizzle 128, leading 16, stride 1024> into %h[0]
 }
@@ -160,7 +160,7 @@ kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] 
 kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] {
   %s = kernel.alloc : !tensor.array<[4096], f16, shared>
   %d = kernel.alloc : !tensor.array<[4], f32, local>
-  // CHECK: error: kernel.wgmma: n is a multiple of 8
+  // CHECK: error: kernel.mma: wgmma.f16 cannot have 12 columns
   kernel.wgmma 12 of %s[0] <k, swizzle 128, leading 16, stride 1024>,
     %s[0] <k, swizzle 128, leading 16, stride 1024> into %d[0]
 }
@@ -169,7 +169,7 @@ kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] 
 kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] {
   %s = kernel.alloc : !tensor.array<[4096], f16, shared>
   %d = kernel.alloc : !tensor.array<[4], f32, local>
-  // CHECK: error: kernel.wgmma: a swizzle spans
+  // CHECK: error: kernel.mma: a swizzle spans
   kernel.wgmma 8 of %s[0] <k, swizzle 16, leading 16, stride 1024>,
     %s[0] <k, swizzle 128, leading 16, stride 1024> into %d[0]
 }
@@ -178,15 +178,15 @@ kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] 
 kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] {
   %s = kernel.alloc : !tensor.array<[4096], f16, shared>
   %d = kernel.alloc : !tensor.array<[4], f32, local>
-  // CHECK: error: kernel.wgmma: a descriptor's offsets
+  // CHECK: error: kernel.mma: a descriptor's offsets
   kernel.wgmma 8 of %s[0] <k, swizzle 128, leading 16, stride 8>,
     %s[0] <k, swizzle 128, leading 16, stride 1024> into %d[0]
 }
 
 // -----
 kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] {
-  %h = kernel.alloc : !tensor.array<[8], i32, local>
-  // CHECK: error: kernel.pin: pins a local buffer of f32
+  %h = kernel.alloc : !tensor.array<[8], i64, local>
+  // CHECK: error: kernel.pin: pins a local buffer of elements of up to 32 bits
   kernel.pin %h
 }
 
@@ -201,7 +201,7 @@ kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] 
 kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] {
   %s = kernel.alloc : !tensor.array<[4096], f16, shared>
   %d = kernel.alloc : !tensor.array<[4], f32, local>
-  // CHECK: error: kernel.stmatrix: moves one 16-bit type
+  // CHECK: error: kernel.stmatrix: moves one type of up to 32 bits
   kernel.stmatrix 1 from %d[0] to %s[0]
 }
 
@@ -209,7 +209,7 @@ kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] 
 kernel.func @f(%x: !tensor.array<[4096], f16>) grid [1, 1, 1] block [128, 1, 1] {
   %s = kernel.alloc : !tensor.array<[4096], f16, shared>
   %h = kernel.alloc : !tensor.array<[8], f16, local>
-  // CHECK: error: kernel.stmatrix: stores 1, 2 or 4
+  // CHECK: error: kernel.stmatrix: moves 1, 2 or 4
   kernel.stmatrix 3 from %h[0] to %s[0]
 }
 

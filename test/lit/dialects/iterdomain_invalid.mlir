@@ -103,8 +103,8 @@ iterdomain.func @f(%x: !tensor.array<[4, 4], f32>) {
 iterdomain.func @f(%x: !tensor.array<[4, 4], f32>) {
   iterdomain.axis i < 4
   iterdomain.axis j < 4
-  iterdomain.merge i, j into m
-  %t = iterdomain.stage "t" over [i, j] keeps [i] reduce [sum] loops [m] {
+  iterdomain.swizzle i, j into a, b
+  %t = iterdomain.stage "t" over [i, j] keeps [i] reduce [sum] loops [a, b] {
     %0 = iterdomain.read %x[i, j]
     iterdomain.yield (%0)
   }

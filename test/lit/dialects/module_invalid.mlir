@@ -40,8 +40,8 @@ builtin.module attributes {target = #kernel.target<sm_90, shared 0>} {}
 %z = tensor.iota 4
 
 // -----
-// CHECK: error: write tensor.return in its own syntax, not the generic one
-"tensor.return"() : () -> ()
+// CHECK: error: tensor.return has no property `x`
+"tensor.return"() <{x = 1}> : () -> ()
 
 // -----
 tensor.kernel @f() {

@@ -2,7 +2,7 @@
 
 // 88 rows are no multiple of 16. Every warp runs stmatrix, and the map keeps the store in bounds.
 // CHECK:     kernel.tensor_map %y shape [88, 256] strides [256, 1] box [64, 64] swizzle 128
-// CHECK:     kernel.wgmma 256
+// CHECK:     kernel.mma "wgmma.bf16" 256
 // CHECK:     kernel.wait bulk pending 1
 // CHECK-NOT: kernel.if
 // CHECK:     kernel.stmatrix 4

@@ -5,7 +5,7 @@
 // CHECK:      kernel.alloc : !tensor.array<[131072], f32>
 // CHECK:      scalar.bind %{{.*}} as ticket in [0, 15]
 // CHECK:      scalar.constant 0.0 : f32
-// CHECK:      kernel.wgmma 128
+// CHECK:      kernel.mma "wgmma.f16" 128
 // CHECK:      kernel.if 0 < ticket floordiv 8 {
 // CHECK:        kernel.spin
 // CHECK:        kernel.copy 4 from %workspace

@@ -1,4 +1,6 @@
-"""Gives the stages of a streamed chain their loops, their threads and their tiles in shared memory."""
+"""Gives the stages of a streamed chain their loops, their threads and their tiles in
+shared memory.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +14,14 @@ from fuser.dialects.kernel.instructions import WORD
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.loops import Bound, Tiles
 from fuser.passes.iterdomain.schedule import Stage
-from fuser.passes.iterdomain.schedulers.chain.plan import DEPTH, MOST_FEATURES, Plan, is_stageable
-from fuser.passes.iterdomain.schedulers.chain.stream import Stream
+from fuser.passes.iterdomain.schedulers.chain.plan import (
+    DEPTH,
+    MOST_FEATURES,
+    PADDING,
+    Plan,
+    is_stageable,
+)
+from fuser.passes.iterdomain.schedulers.chain.streaming import Stream
 from fuser.passes.iterdomain.schedulers.copies import by_threads
 from fuser.passes.iterdomain.schedulers.matmul.problem import (
     alignment,
@@ -51,7 +59,7 @@ class Arrangement:
             loops = Tiles(stage)
             stage.inline(loops.position(self.step) + (self.step in stage.kept_axes))
             if stage in stream.masked:
-                stage.parallelize([kind for _, kind in stage.loops].index("mma"), "unswitch")
+                stage.parallelize(-3, "unswitch")
 
     def _outer(self, loops: Tiles) -> list[Bound]:
         """Hands out the tiles, so that blocks that run together stream the same operands."""
@@ -66,7 +74,9 @@ class Arrangement:
             order[-1] = loops.axes[at]
             if stream.batch:
                 count = size_of(stream.batch)
-                size = next(n for n in range(min(plan.together, count.hi), 0, -1) if divides(n, count))
+                size = next(
+                    n for n in range(min(plan.together, count.hi), 0, -1) if divides(n, count)
+                )
                 group, member = loops.cut(loops.join(*stream.batch), size)
                 order = [group, order[-1], member]
         number = loops.join(*order)
@@ -83,7 +93,11 @@ class Arrangement:
         whole = k = stage.domain[-1]
         streams = whole.hi >= MOST_FEATURES
         for operand in operands(stage):
-            side = self.stream.column if self.stream.column in values.variables([operand]) else self.stream.row
+            side = (
+                self.stream.column
+                if self.stream.column in values.variables([operand])
+                else self.stream.row
+            )
             self._load([stage], operand, side, whole, DEPTH if streams else 0)
         loops = Tiles(stage)
         outer, steps = self._outer(loops), []
@@ -92,53 +106,79 @@ class Arrangement:
             steps.append((step, "serial"))
         group, row = self._rows(loops)
         loops.nest([*outer, (self.step, "serial")], [*steps, group])
-        loops.put_last(row, self.column, k).use_tensor_cores(self.name)
+        self._multiply(loops, row, self.column, k)
 
     def _second(self, stage: Stage) -> None:
         width = stage.keeps[-1]
         term = values.term_of(stage.values[0])
-        self._load([stage], term.args[1].args[0], self.stream.column, width, 0)
+        weights, streamed = (x.args[0] if x.op == "cast" else x for x in term.args)
+        self._load([stage], streamed, self.stream.column, width, 0)
+        if self.plan.by_fma and weights.stage.memory == "local":
+            self._outer(tile := Tiles(weights.stage))
+            tile.put_last(self.row, self.column).set_memory("shared").set_layout([-2, -1], PADDING)
         loops = Tiles(stage)
         outer = self._outer(loops)
         group, row = self._rows(loops)
         loops.nest(outer, [(self.step, "serial"), group])
-        loops.put_last(row, width, self.column).use_tensor_cores(self.name)
+        self._multiply(loops, row, width, self.column)
         if self.plan.delay:
             stage.delay()
+
+    def _multiply(self, loops: Tiles, row: Var, column: Var, k: Var) -> None:
+        if not self.plan.by_fma:
+            loops.put_last(row, column, k).use_tensor_cores(self.name)
+            return
+        chunk, step = loops.cut(k, PADDING)
+        loops.put_last(chunk, row, column).hold_as_accumulator(self.name)
+        loops.put_last(step).parallelize(-1, "unroll")
 
     def _cache(self, readers: Sequence[Stage], value: Value, axes: Sequence[Var]) -> Tiles:
         """A stage in shared memory that has the number of the tile, also if `value` needs none."""
         stream = self.stream
         down = [] if stream.row in axes else [self.down]
-        (cache,) = self.schedule.cache_reads(readers, [value], "shared", [*stream.batch, *down, *axes])
+        (cache,) = self.schedule.cache_reads(
+            readers, [value], "shared", [*stream.batch, *down, *axes]
+        )
         return Tiles(cache)
 
-    def _load(self, readers: list[Stage], operand: Value, side: Var, other: Var, depth: int) -> None:
+    def _load(
+        self, readers: list[Stage], operand: Value, side: Var, other: Var, depth: int
+    ) -> None:
         """The tile of an operand. With a `depth`, `other` is walked in steps of that."""
         stream, plan = self.stream, self.plan
         streamed = side is stream.column or bool(depth)
         extra = [self.step] * (streamed and side is not stream.column)
         tile = self._cache(readers, operand, [side, other, *extra])
         shared = self._outer(tile) + [(self.step, "serial")] * streamed
-        along_side = stride_along(operand, (side,)) is ONE and stride_along(operand, (other,)) is not ONE
+        along_side = (
+            stride_along(operand, (side,)) is ONE and stride_along(operand, (other,)) is not ONE
+        )
         fast, slow = (side, other) if along_side else (other, side)
         is_read = operand.op == "read"
-        boxed = self.by_tma and is_read and tma_can_address(self._unpadded(operand), (fast,), [(slow,)])
+        boxed = (
+            self.by_tma and is_read and tma_can_address(self._unpadded(operand), (fast,), [(slow,)])
+        )
         aligned = alignment(operand, (fast,)) if is_read else 0
         via = "tma" if boxed else "cp.async" if aligned >= WORD else None
         if depth:
             step, other = tile.cut(other, depth)
             shared.append((step, "serial"))
         pair = [self.row if side is stream.row else self.column, other]
-        tile.put_last(*(pair[::-1] if along_side else pair)).copy_via(via).set_tile_layout()
+        tile.put_last(*(pair[::-1] if along_side else pair)).copy_via(via)
+        if plan.by_fma:
+            tile.stage.set_layout([-2, -1], PADDING).split(-1, 1)
+        else:
+            tile.stage.set_tile_layout()
         own: list[Bound] = list(tile.stage.loops[-3:])
         if not boxed:
-            own = by_threads(tile, plan.instruction, plan.groups, max(aligned // operand.dtype.size, 1))
+            own = by_threads(
+                tile, plan.instruction, plan.groups, max(aligned // operand.dtype.size, 1)
+            )
         tile.nest(shared, own)
         if streamed and via and plan.slots > 1:
             tile.stage.circular_buffer(plan.slots * (2 if depth else 1), warp_specialized=boxed)
         elif boxed and plan.blocks:
-            tile.stage.circular_buffer(1, warp_specialized=True)
+            tile.stage.circular_buffer(plan.held, warp_specialized=True)
 
     def _unpadded(self, access: Value) -> Value:
         """The access without the mask for padding, which TMA does not need."""
@@ -149,10 +189,16 @@ class Arrangement:
         """Has the producer load the biases, masks and statistics that a step needs."""
         stream = self.stream
         for read in dict.fromkeys(read for stage in stream.between for read in stage.reads):
-            if read.stage.array is None or not is_stageable(self._unpadded(read), stream.row, stream.column):
+            if read.stage.array is None or not is_stageable(
+                self._unpadded(read), stream.row, stream.column
+            ):
                 continue
-            axes = [axis for axis in (stream.row, stream.column) if axis in values.variables([read])]
-            tile = self._cache([stage for stage in stream.between if read in stage.reads], read, axes)
+            axes = [
+                axis for axis in (stream.row, stream.column) if axis in values.variables([read])
+            ]
+            tile = self._cache(
+                [stage for stage in stream.between if read in stage.reads], read, axes
+            )
             tile.stage.copy_via("tma").circular_buffer(self.plan.slots, warp_specialized=True)
             shared, own = [*self._outer(tile), (self.step, "serial")], [(self.column, "bulk")]
             if len(axes) > 1:

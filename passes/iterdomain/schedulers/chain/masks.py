@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Sequence
 
-from fuser.dialects.dtypes import BOOL, F16, F32
+from fuser.dialects.dtypes import BOOL, F32
 from fuser.dialects.index import (
     TRUE,
     ZERO,
@@ -29,6 +29,7 @@ from fuser.passes.iterdomain.values import Value, apply, constant
 
 FAR_BELOW = -5e8
 """A score below this is hidden, in a row that shows some other."""
+MILD = -1e3
 HIDDEN = constant(-math.inf, F32)
 
 
@@ -55,7 +56,9 @@ def select(conditions: Sequence[Value], chosen: Value, otherwise: Value) -> Valu
     """Tests of indices come last and as one, so that whole tiles can go without them."""
     tests = [c for c in conditions if c.op == "test"]
     if data := [c for c in conditions if c.op != "test"]:
-        chosen = apply("where", functools.reduce(functools.partial(apply, "and"), data), chosen, otherwise)
+        chosen = apply(
+            "where", functools.reduce(functools.partial(apply, "and"), data), chosen, otherwise
+        )
     whole = all_of(test.mask for test in tests)
     binds = list(dict.fromkeys(bind for test in tests for bind in _binds(test, whole)))
     return chosen if whole is TRUE else apply("where", values.test(whole, binds), chosen, otherwise)
@@ -79,6 +82,12 @@ def unmasked(score: Value, row: Var, column: Var) -> tuple[Value, list[Value]]:
     return _peeled(score, -math.inf)
 
 
+def mild_mask(score: Value) -> float | None:
+    """A very negative constant that the score chooses by some condition, if there is one."""
+    choices = (x for node in values.postorder([score]) for x in operands(node, "where")[1:])
+    return next((n for n in map(number, choices) if n is not None and n <= MILD), None)
+
+
 def _peeled(score: Value, hidden: float) -> tuple[Value, list[Value]]:
     def hides(value: Value) -> bool:
         known = number(value)
@@ -93,12 +102,16 @@ def _peeled(score: Value, hidden: float) -> tuple[Value, list[Value]]:
     if args := operands(score, "fma"):
         added, conditions = _peeled(args[2], hidden)
         if conditions:
-            plain = apply("mul", *args[:2]) if number(added) == 0 else apply("fma", *args[:2], added)
+            plain = (
+                apply("mul", *args[:2]) if number(added) == 0 else apply("fma", *args[:2], added)
+            )
             return plain, conditions
     if args := operands(score, "add"):
         (a, first), (b, second) = (_peeled(arg, hidden) for arg in args)
         if first or second:
-            return a if number(b) == 0 else b if number(a) == 0 else apply("add", a, b), first + second
+            return a if number(b) == 0 else b if number(a) == 0 else apply(
+                "add", a, b
+            ), first + second
     inner, scale = scaling(score)
     if inner is not score and scale > 0:
         plain, conditions = _peeled(inner, -math.inf)
@@ -164,7 +177,10 @@ def live_tiles(
                 first = maximum(first, rest // -slope + 1)
     if first is ZERO and end is extent_of(step):
         return None
-    ends = [values.index(e, [b for b in dict.fromkeys(binds) if b.detail in e.vars]) for e in (first, end)]
+    ends = [
+        values.index(e, [b for b in dict.fromkeys(binds) if b.detail in e.vars])
+        for e in (first, end)
+    ]
     return ends[0], ends[1]
 
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 
+from fuser.dialects.dtypes import F32
 from fuser.dialects.index import Var, estimate
 from fuser.dialects.kernel.control import extent_of, size_of
-from fuser.dialects.kernel.instructions import Product, product_for
+from fuser.dialects.kernel.instructions import PRODUCTS, Product, product_for
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedulers.accesses import ceil_div
 from fuser.passes.iterdomain.schedulers.chain import masks
 from fuser.passes.iterdomain.schedulers.chain.problem import require
-from fuser.passes.iterdomain.schedulers.chain.stream import FEATURES
+from fuser.passes.iterdomain.schedulers.chain.streaming import FEATURES
 from fuser.passes.iterdomain.schedulers.chain.terms import Terms, product
 from fuser.passes.iterdomain.schedulers.knobs import Knobs
 from fuser.passes.iterdomain.schedulers.matmul.problem import tma_can_address
@@ -23,16 +25,22 @@ MOST_FEATURES = 256
 """The widest second product, and the longest K of a first one that is loaded at once."""
 DEPTH = 64
 """A longer K goes in tiles of this."""
-TILE_REGISTERS = {1: 200, 2: 200, 3: 128, 4: 176, 8: 176}
-"""By the number of warpgroups, or of 4 or 8 warps, the registers that a thread can spare for tiles."""
+TILE_REGISTERS = {1: 200, 2: 200, 3: 128}
+"""By the number of warpgroups, the registers that a thread can spare for tiles."""
+WARP_REGISTERS = 176
+"""The same for `mma.sync`, which needs its operands in registers too."""
+ROOMY, CROWDING = 160, 1.08
+"""With more registers than that in tiles, a softmax takes this much longer."""
+PADDING = 4
+"""Elements after each row of a float32 tile, which spread the rows over the banks."""
 RESERVED = 2048
 """Shared memory for mbarriers, and the gaps that alignment leaves."""
 STEP_COLUMNS = 24
 """The work of one step that does not grow with its columns, counted in columns."""
 START_COLUMNS = 256
 """The same for a tile's start and its epilogue."""
-SPEED = {1: 0.6, 2: 1.0, 3: 1.08, 4: 0.9, 8: 1.0}
-"""How well that many warpgroups or warps keep a multiprocessor busy."""
+SPEED = {0.5: 0.35, 1: 0.6, 2: 1.0, 3: 1.08}
+"""How well that many times four warps keep a multiprocessor busy."""
 MIN_STEPS = 4
 """The fewest steps that are worth a block of their own."""
 L2_BYTES = 24 << 20
@@ -45,8 +53,10 @@ class Plan:
 
     It streams `columns` at a time through rings of `slots`, and `parts` blocks share a row. With
     `delay`, second products run a step late. `staged` reads go through rings too, and with `stores`
-    wide outputs leave by TMA. If there are `blocks`, that many take the tiles in waves. If `uneven`,
-    a mask gives tiles unequal work, so the last rows go first, in `together` batches at a time.
+    wide outputs leave by TMA. If there are `blocks`, that many take the tiles in waves. If
+    `uneven`, a mask gives tiles unequal work, so the last rows go first, in `together` batches at a
+    time. The operands of `held` tiles are in shared memory at once. With `by_fma`, threads multiply
+    by themselves, and the instruction only says how they share out a tile.
     """
 
     instruction: Product
@@ -60,6 +70,8 @@ class Plan:
     blocks: int = 0
     uneven: bool = False
     together: int = 1
+    held: int = 1
+    by_fma: bool = False
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -78,9 +90,13 @@ class Planner:
         self.knobs, self.target = knobs, chain.schedule.target
         products = [*chain.firsts.values(), *chain.seconds.values()]
         types = {factors.streamed.dtype for factors in products}
-        require(len(types) == 1, "their operands are all float16 or all bfloat16")
-        instruction = product_for(self.target, *[*types] * 2)
-        require(instruction, "the GPU has tensor cores")
+        require(len(types) == 1, "their operands have one type")
+        (dtype,) = types
+        self.size, self.by_fma = dtype.size, dtype is F32
+        worth = found.score is not None and chain.seconds
+        require(worth or not self.by_fma, "they are of a half type, or have a softmax between them")
+        instruction = PRODUCTS["mma.f16"] if self.by_fma else product_for(self.target, dtype, dtype)
+        require(instruction and instruction.runs_on(self.target), "the GPU has tensor cores")
         assert instruction is not None
         self.instruction = instruction
         for factors in products:
@@ -96,34 +112,35 @@ class Planner:
             conditions += masks.unmasked(found.score, chain.row, chain.column)[1]
         self.uneven = any({chain.row, chain.column} <= chain.uses(c) for c in conditions)
         roots = [*inner, *(x for parts in found.others.values() for x in parts)]
-        nodes = values.postorder(roots + [found.score] * (found.score is not None))  # type: ignore[operator]
+        nodes = values.postorder([*roots, *filter(None, [found.score])])
         self.reads = [node for node in nodes if is_stageable(node, chain.row, chain.column)]
         self.has_softmax = found.score is not None
         self.batch = estimate(size_of(chain.batch))
 
     def choose(self) -> Plan:
         by_tma = bool(self.instruction.queue)
-        counts = (2, 3, 1) if by_tma else (8, 4)
-        plans = [
-            Plan(self.instruction, groups, columns, slots, uneven=self.uneven)
-            for slots, groups, columns in itertools.product((2, 1), counts, COLUMNS)
-        ]
-        plans = [replace(plan, staged=by_tma and bool(self.reads)) for plan in plans] + plans
-        fitting = [plan for plan in plans if self._fits(plan)]
+        counts = (2, 3, 1) if by_tma else (8, 4, 2)
+        base = Plan(self.instruction, 1, 1, uneven=self.uneven, by_fma=self.by_fma)
+        for slots, staged in itertools.product((2, 1), (by_tma and bool(self.reads), False)):
+            plans = [
+                replace(base, groups=groups, columns=columns, slots=slots, staged=staged)
+                for groups, columns in itertools.product(counts, COLUMNS)
+            ]
+            if fitting := [plan for plan in plans if self._fits(plan)]:
+                break
         require(fitting, "their tiles fit the registers and shared memory together")
-        best = fitting[0]
-        alike = [p for p in fitting if (p.slots, p.staged) == (best.slots, best.staged)]
-        ranked = sorted(map(self._split, alike), key=self._time)
+        ranked = sorted(map(self._split, fitting), key=self._time)
         plan = ranked[min(self.knobs.runner_up, len(ranked) - 1)]
         many, processors = self._tiles(plan), self.target.multiprocessors
         wishes: list[dict[str, int]] = [{"delay": by_tma and self.has_softmax and plan.slots > 1}]
         if by_tma and plan.parts == 1 and plan.slots > 1:
-            wishes += [{"blocks": processors}] * (many > processors and not self.uneven)
             wishes += [{"stores": True}] * (_length(self.chain.row) >= plan.instruction.m)
+            if many > processors and not self.uneven:
+                wishes += [{"blocks": processors}, {"held": 2}]
         for wish in [*wishes, *({"slots": slots} for slots in (3, 4) if by_tma)]:
             if self._fits(wider := replace(plan, **wish)):  # type: ignore[arg-type]
                 plan = wider
-        streamed = 2 * _length(self.chain.column) * sum([*self.depths, *self.widths])
+        streamed = self.size * _length(self.chain.column) * sum([*self.depths, *self.widths])
         return replace(plan, together=max(L2_BYTES // streamed, 1) if self.uneven else 1)
 
     def _tiles(self, plan: Plan) -> int:
@@ -140,29 +157,39 @@ class Planner:
         steps = ceil_div(_length(self.chain.column, columns) // columns, plan.parts)
         work = self._tiles(plan) * plan.parts / self.target.multiprocessors
         waves = max(work, 1) if self.uneven else -(-work // 1)
-        wasted = (rows + columns) * self.uneven + columns * (self.uneven and rows % columns != 0 != columns % rows)
-        walk = steps * (columns + STEP_COLUMNS) + wasted + START_COLUMNS * (1 + (plan.parts > 1))
-        return waves * walk * rows / SPEED[plan.groups]
+        walk: float = steps * (columns + STEP_COLUMNS) + START_COLUMNS * (1 + (plan.parts > 1))
+        walk += 2 * (rows + columns - math.gcd(rows, columns)) * self.uneven
+        crowded = self.has_softmax and self._registers(plan) > ROOMY
+        count = plan.groups if plan.instruction.queue else plan.groups / 4
+        return waves * walk * rows / SPEED[count] * (CROWDING if crowded else 1)
+
+    def _registers(self, plan: Plan) -> int:
+        """Packed weights take the place of scores, unless the next scores are already under way."""
+        each = plan.instruction.m / plan.instruction.threads
+        weights = len(self.widths) / 2 if self.has_softmax else 1 / 4
+        return int(each * (plan.columns * (len(self.depths) + weights) + sum(self.widths)))
 
     def _fits(self, plan: Plan) -> bool:
-        (rows, columns), threads = plan.tile, plan.instruction.threads
-        scores = plan.instruction.m * columns // threads
-        sums = plan.instruction.m * sum(self.widths) // threads
-        # Packed weights take the place of scores, unless the next scores are already under way.
-        weights = scores * len(self.widths) // 2 if self.has_softmax else scores // 4
-        if scores * len(self.depths) + sums + weights > TILE_REGISTERS[plan.groups]:
+        (rows, columns), size = plan.tile, self.size
+        most = TILE_REGISTERS[plan.groups] if plan.instruction.queue else WARP_REGISTERS
+        if self._registers(plan) > most // (1 + plan.by_fma) + self.by_fma * sum(self.widths) // 4:
             return False
-        held = sum(2 * rows * depth for depth in self.depths if depth <= MOST_FEATURES)
-        ring = sum(
-            2 * (columns * depth if depth <= MOST_FEATURES else (rows + columns) * DEPTH * 2)
-            for depth in self.depths
+        spare = PADDING * plan.by_fma
+        short = [depth + spare for depth in self.depths if depth <= MOST_FEATURES]
+        held = (
+            size
+            * rows
+            * (sum(short) * plan.held + (columns + spare) * len(self.widths) * plan.by_fma)
         )
-        ring += 2 * columns * sum(self.widths)
+        ring = size * columns * sum([*short, *(width + spare for width in self.widths)])
+        ring += size * (rows + columns) * (DEPTH + spare) * 2 * (len(self.depths) - len(short))
         for read in self.reads if plan.staged else ():
             height = rows if self.chain.row in values.variables([read]) else 1
             ring += max(height * columns * read.dtype.size, RESERVED // 8)
         outputs = [s for s in self.chain.outputs if s in self.chain.widths]
-        stored = sum(rows * _length(self.chain.widths[s], FEATURES) * s.writes[0].dtype.size for s in outputs)
+        stored = sum(
+            rows * _length(self.chain.widths[s], FEATURES) * s.writes[0].dtype.size for s in outputs
+        )
         return held + plan.slots * ring + stored * plan.stores + RESERVED <= self.target.shared
 
 

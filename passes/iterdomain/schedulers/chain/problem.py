@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from fuser.dialects.dtypes import BF16, F16
+from fuser.dialects.dtypes import BF16, F16, F32
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import ONE, Expr, Var, bounded, estimate, unflatten
 from fuser.dialects.kernel.control import extent_of, size_of
@@ -58,13 +58,17 @@ class Chain:
         require(firsts and later, "a product's result is reduced or multiplied again")
         self._classes = _classes(stages)
         scores, streamed = self._of(firsts[0], firsts[0].keeps), self._summed(later[0])
-        require(all(self._of(s, s.keeps).keys() == scores.keys() for s in firsts), "they have one shape")
+        require(
+            all(self._of(s, s.keeps).keys() == scores.keys() for s in firsts), "they have one shape"
+        )
         kept = {c: axis for c, axis in scores.items() if c not in streamed}
         for stage in later:
             along = self._summed(stage).keys() == streamed.keys() <= scores.keys()
             require(along and streamed, "all that follows the first reduces along the same axis")
         for stage in (*later, *self.outputs):
-            require(kept.keys() <= self._of(stage, stage.keeps).keys(), "each result keeps the rows")
+            require(
+                kept.keys() <= self._of(stage, stage.keeps).keys(), "each result keeps the rows"
+            )
         for stage in self.outputs:
             inside = streamed.keys().isdisjoint(self._of(stage, stage.domain))
             require(inside and not stage.values, "the result of the first is not needed outside")
@@ -92,7 +96,9 @@ class Chain:
         self.seconds = {s: self._factors(s, self.widths[s]) for s in later if s in self.widths}
         self.statistics = [stage for stage in later if stage not in self.widths]
         for stage in later:
-            require(self.seconds.keys().isdisjoint(stage.producers), "there are two in a row at most")
+            require(
+                self.seconds.keys().isdisjoint(stage.producers), "there are two in a row at most"
+            )
 
     def uses(self, value: Value) -> set[Var]:
         """The axes along which a value of `terms` varies."""
@@ -137,7 +143,9 @@ class Chain:
         at = {a: self._places.get(self._classes[stage, a], a * 0) for a in stage.domain}
 
         def change(node: Value) -> Value:
-            if node.op == "bind":  # Equal data gets one variable, so that equal values are one node.
+            if (
+                node.op == "bind"
+            ):  # Equal data gets one variable, so that equal values are one node.
                 old, key = node.detail, (node.args[0], node.detail.lo, node.detail.hi)
                 if key not in self._binds:
                     self._binds[key] = bounded(self.schedule.axes.names.fresh("g"), old.lo, old.hi)
@@ -153,8 +161,9 @@ class Chain:
         term = self.terms[stage][0]
         require(stage.reducers == ("sum",) and term.detail == "mul", "each of them sums products")
         pair = [arg.args[0] if arg.op == "cast" else arg for arg in term.args]
-        halves = {x.dtype for x in pair} in ({F16}, {BF16})
-        require(halves, "their operands are all float16 or all bfloat16")
+        if {x.dtype for x in pair} not in ({F16}, {BF16}):
+            pair = list(term.args)
+        require(term.dtype is F32, "they sum in float32")
         is_first = not stage.producers
         a, b = sorted(pair, key=lambda x: (self.column if is_first else axis) in self.uses(x))
         apart = (self.column if is_first else axis) not in self.uses(a)

@@ -65,16 +65,16 @@ def scaling(value: Value) -> tuple[Value, float]:
 
 
 class Terms:
-    """`score` is the x of the softmax, if there is one; `maxima` are the stages that take its maximum.
+    """`score` is the x of the softmax, if there is one; `maxima` are the stages that take its
+    maximum.
 
     `sums` has the terms of the second products and of the sums that need the softmax's weights.
     `others` has those of the remaining statistics, which are reduced as they are.
     """
 
     def __init__(self, chain: Chain) -> None:
-        self.chain, self.score, self.base = chain, None, LOG2_E
-        self.score: Value | None
-        self.top: Value | None = None
+        self.chain, self.base = chain, LOG2_E
+        self.score: Value | None = None
         terms = {s: self._unrounded(chain.terms[s]) for s in chain.statistics}
         self._tops = {terms[s][0]: s for s in terms if s.reducers[0] in ("max", "max_sum_exp")}
         self.sums: dict[Stage, Term] = {}
@@ -93,13 +93,19 @@ class Terms:
                 self.sums[stage] = Term([] if parts[1] is ONE else [parts[1]], True)
             else:
                 self.others[stage] = parts
-        self.maxima = [s for s, parts in self.others.items() if s.reducers == ("max",) and parts[0] is self.score]
+        self.maxima = [
+            s
+            for s, parts in self.others.items()
+            if s.reducers == ("max",) and parts[0] is self.score
+        ]
         self.others = {s: parts for s, parts in self.others.items() if s not in self.maxima}
         alone = not any(self._needs_statistics(x) for parts in self.others.values() for x in parts)
         require(alone, "only sums need the result of another reduction")
 
     def _unrounded(self, roots: Sequence[Value]) -> list[Value]:
-        """Keeps the scores in float32, and spends no more precision on them than the program left."""
+        """Keeps the scores in float32, and spends no more precision on them than the
+        program left.
+        """
         scored: set[Value] = set()
         coarse: set[Value] = set()
         wide: dict[Value, Value] = {}
@@ -152,7 +158,10 @@ class Terms:
             return _times(self._split(args[0]), self._split(twice))
         if (args := operands(value, "where")) and 0 in map(number, args[1:]):
             flipped = number(args[2]) != 0
-            shown, term = apply("not", args[0]) if flipped else args[0], self._split(args[1 + flipped])
+            shown, term = (
+                apply("not", args[0]) if flipped else args[0],
+                self._split(args[1 + flipped]),
+            )
             if not self._streams(shown):
                 return _times(term, Term(shown=[shown]))
             if not self._needs_statistics(shown):
@@ -160,7 +169,7 @@ class Terms:
                 return Term([inner], term.weighted, term.outer, term.shown)
         name = value.detail if value.op == "apply" else ""
         require(name in ("exp", "exp2"), "what a row's statistics do to a term is to scale it")
-        score, shifts = value.args[0], []
+        score, shifts = value.args[0], list[Value]()
         while score not in self._tops and (parts := self._shifted(score)):
             score, shifts = parts[0], [*shifts, parts[1]]
         one = score in self._tops and self._may_weigh(score, LOG2_E if name == "exp" else 1)

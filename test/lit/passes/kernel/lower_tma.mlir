@@ -1,19 +1,15 @@
 // RUN: fuser-opt %s --split-input-file --verify-diagnostics --lower-tma | FileCheck %s
 
-// The mask is the map's own bound. Slot and phase come from counters.
-// CHECK-LABEL: kernel.func @rows
-// CHECK:      kernel.tensor_map %x shape [9, 100] strides [100, 1] box [1, 128]
-// CHECK:      kernel.alloc : !tensor.array<[512], f32, shared>
-// CHECK:      kernel.fence mbarrier
-// CHECK:      kernel.for i < 9 {
-// CHECK-NEXT:   kernel.if tid.x == 0 {
-// CHECK:          kernel.mbarrier_wait %mbarriers[[[FILL:fill.[0-9]+]] mod 4 + 4]
-// CHECK-NEXT:     kernel.mbarrier_arrive %mbarriers[[[FILL]] mod 4] expect 512
-// CHECK-NEXT:     kernel.tma_load %x_map at [i, 0] to %s[([[FILL]] mod 4) * 128]
-// CHECK:        kernel.mbarrier_wait %mbarriers[[[USE:use.[0-9]+]] mod 4] parity [[USE]] floordiv 4
-// CHECK-NEXT:   kernel.load %s[([[USE]] mod 4) * 128 + tid.x]
-// CHECK-NEXT:   kernel.fence proxy
-// CHECK-NEXT:   kernel.mbarrier_arrive %mbarriers[[[USE]] mod 4 + 4]
+// The mask is the map's own bound.
+// CHECK:      %x_map = kernel.tensor_map %x shape [9, 100] strides [100, 1] box [1, 128]
+// CHECK:      %ring = kernel.ring 4 of (%s) bytes 512
+// CHECK:        kernel.if tid.x == 0 {
+// CHECK-NEXT:     kernel.ring_acquire %ring as filled in [0, 3]
+// CHECK-NEXT:     kernel.tma_load %x_map at [i, 0] to %s[filled * 128] on %ring[filled]
+// CHECK-NEXT:     kernel.ring_commit %ring
+// CHECK:        kernel.ring_wait %ring as used in [0, 3]
+// CHECK-NEXT:   %w = kernel.load %s[used * 128 + tid.x]
+// CHECK-NEXT:   kernel.ring_release %ring
 kernel.func @rows(%x: !tensor.array<[9, 100], f32>, %y: !tensor.array<[9, 128], f32>)
     grid [1, 1, 1] block [128, 1, 1] {
   %s = kernel.alloc : !tensor.array<[128], f32, shared> stages 4
@@ -29,15 +25,12 @@ kernel.func @rows(%x: !tensor.array<[9, 100], f32>, %y: !tensor.array<[9, 128], 
 
 // -----
 
-// Each block of the cluster issues half of what both need, and neither leaves early.
-// CHECK-LABEL: kernel.func @multicast
-// CHECK:      kernel.barrier cluster
-// CHECK:      expect 2048
-// CHECK-NEXT: kernel.if rank == 0 {
-// CHECK-NEXT:   kernel.tma_load %x_map at [0] to %s[0] on %mbarriers[0] multicast
-// CHECK:      kernel.if rank == 1 {
-// CHECK-NEXT:   kernel.tma_load %x_map at [256] to %s[256] on %mbarriers[0] multicast
-// CHECK:      kernel.barrier cluster
+// Each block of the cluster issues half of what both need.
+// CHECK:      %ring = kernel.ring 1 of (%s) bytes 2048
+// CHECK:        kernel.if rank == 0 {
+// CHECK-NEXT:     kernel.tma_load %x_map at [0] to %s[0] on %ring[0] multicast
+// CHECK:        kernel.if rank == 1 {
+// CHECK-NEXT:     kernel.tma_load %x_map at [256] to %s[256] on %ring[0] multicast
 kernel.func @multicast(%x: !tensor.array<[512], f32>) grid [1, 1, 1] block [32, 1, 1] cluster 2 {
   %s = kernel.alloc : !tensor.array<[512], f32, shared>
   kernel.for j < 512 as bulk {
@@ -49,19 +42,15 @@ kernel.func @multicast(%x: !tensor.array<[512], f32>) grid [1, 1, 1] block [32, 
 // -----
 
 // A store keeps the guard that says who owns it, and drops the one that TMA checks.
-// CHECK-LABEL: kernel.func @store
-// CHECK:      kernel.for i < 4 {
-// CHECK-NEXT:   kernel.wait bulk
+// CHECK:        kernel.wait bulk
 // CHECK-NEXT:   kernel.barrier block
 // CHECK-NEXT:   kernel.store %one to %s[tid.x]
 // CHECK-NEXT:   kernel.fence proxy
 // CHECK-NEXT:   kernel.barrier block
 // CHECK-NEXT:   kernel.if bid.x == 1 and tid.x == 0 {
 // CHECK-NEXT:     kernel.tma_store %s[0] to %y_map at [i * 32]
-// CHECK-NEXT:   }
-// CHECK-NEXT:   kernel.commit bulk
-// CHECK-NEXT: }
-// CHECK-NEXT: kernel.wait bulk
+// CHECK:        kernel.commit bulk
+// CHECK:      kernel.wait bulk
 kernel.func @store(%y: !tensor.array<[100], f32>) grid [2, 1, 1] block [32, 1, 1] {
   %s = kernel.alloc : !tensor.array<[32], f32, shared>
   %one = scalar.constant 1.0 : f32
@@ -80,7 +69,7 @@ kernel.func @store(%y: !tensor.array<[100], f32>) grid [2, 1, 1] block [32, 1, 1
 
 // -----
 
-// CHECK: TMA cannot move this stage: a stride of 132 bytes is no positive multiple of 16
+// CHECK:      error: TMA cannot move this stage: a stride of 132 bytes is no positive multiple of
 kernel.func @odd_rows(%x: !tensor.array<[2, 33], f32>) grid [2, 1, 1] block [32, 1, 1] {
   %s = kernel.alloc : !tensor.array<[32], f32, shared>
   %v = kernel.load %x[bid.x * 33 + tid.x]

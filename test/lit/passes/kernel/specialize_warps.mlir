@@ -1,14 +1,13 @@
-// RUN: fuser-opt %s --split-input-file --verify-diagnostics --lower-tma --specialize-warps | FileCheck %s
+// RUN: fuser-opt %s --split-input-file --verify-diagnostics --lower-tma --pipeline-rings --lower-rings --specialize-warps | FileCheck %s
 
-// CHECK:      block [160, 1, 1]
-// CHECK:      kernel.barrier block
-// CHECK-NEXT: kernel.if tid.x < 128 {
-// CHECK-NEXT:   kernel.for i < 9 {
-// CHECK-NOT:      kernel.tma_load
-// CHECK:      } else {
-// CHECK-NEXT:   kernel.if tid.x == 128 {
+// CHECK:      kernel.func @rows(%x: !tensor.array<[9, 100], f32>, %y: !tensor.array<[9, 128],
+// CHECK:        kernel.if tid.x < 128 {
+// CHECK:        kernel.if tid.x < 128 {
 // CHECK-NEXT:     kernel.for i < 9 {
-// CHECK:            kernel.tma_load %x_map at [i, 0]
+// CHECK:        } else {
+// CHECK-NEXT:     kernel.if tid.x == 128 {
+// CHECK-NEXT:       kernel.for i < 9 {
+// CHECK:              kernel.tma_load %x_map at [i, 0] to %s[filled * 128] on %mbarriers[filled]
 kernel.func @rows(%x: !tensor.array<[9, 100], f32>, %y: !tensor.array<[9, 128], f32>)
     grid [1, 1, 1] block [128, 1, 1] {
   %s = kernel.alloc : !tensor.array<[128], f32, shared> stages 4 specialized
@@ -20,11 +19,4 @@ kernel.func @rows(%x: !tensor.array<[9, 100], f32>, %y: !tensor.array<[9, 128], 
     %w = kernel.load %s[tid.x]
     kernel.store %w to %y[i * 128 + tid.x]
   }
-}
-
-// -----
-
-// CHECK: only a stage with via="tma" can be warp specialized
-kernel.func @plain() grid [1, 1, 1] block [32, 1, 1] {
-  %s = kernel.alloc : !tensor.array<[32], f32, shared> stages 2 specialized
 }

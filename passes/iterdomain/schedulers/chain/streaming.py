@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from fuser.dialects.dtypes import F32, I32, I64
+from fuser.dialects.dtypes import F32
 from fuser.dialects.index import (
     TRUE,
     ZERO,
@@ -20,7 +20,6 @@ from fuser.dialects.index import (
     const,
     less,
     stride_of,
-    substitute,
 )
 from fuser.dialects.kernel.control import extent_of
 from fuser.dialects.reducers import REDUCERS
@@ -28,14 +27,13 @@ from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedule import Stage
 from fuser.passes.iterdomain.schedulers.chain import masks, terms
 from fuser.passes.iterdomain.schedulers.chain.masks import HIDDEN, select
+from fuser.passes.iterdomain.schedulers.chain.summary import Summary
 from fuser.passes.iterdomain.schedulers.chain.terms import Terms, product
 from fuser.passes.iterdomain.tensor_cores import PAIR, ROW_LANES
 from fuser.passes.iterdomain.values import Value, apply, constant
 
 FEATURES = 16
 """The axes of the products are padded to a multiple of this."""
-MIN_SUMMARISED = 8
-"""With fewer tiles in a row, a kernel that finds the live ones in data costs more than it spares."""
 EXACT = 1 << 24
 """Integers up to this are exact in float32."""
 
@@ -45,11 +43,12 @@ class Stream:
 
     `firsts` and `seconds` are the products. `between` are the other stages of one step, and those
     that are `masked` evaluate a mask. `outputs` follow the walk. With several `parts`, each is a
-    batch of its own, and the stages `merging` join them in later launches. The `summaries` run in
-    earlier ones, and find the live tiles of masks that are data.
+    batch of its own, and the stages `merging` join them in later launches.
     """
 
-    def __init__(self, found: Terms, tile: tuple[int, int], parts: int = 1) -> None:
+    def __init__(
+        self, found: Terms, tile: tuple[int, int], parts: int = 1, summarise: bool = True
+    ) -> None:
         self.chain = chain = found.chain
         self.terms, self.tile, self.schedule = found, tile, chain.schedule
         sides = {chain.row: tile[0], chain.column: tile[1]}
@@ -65,7 +64,7 @@ class Stream:
         self.seconds: list[Stage] = []
         self.between: list[Stage] = []
         self.masked: list[Stage] = []
-        self.summaries: list[Stage] = []
+        self.launches_before, self._summarise = 0, summarise
         self.merging: list[Stage] = []
         self._known: dict[tuple[Stage, int], Value] = {}
         self._where = next(iter(chain.firsts)).where
@@ -77,7 +76,9 @@ class Stream:
             self.firsts.append(stage)
             self._known[old, 0] = stage.read_all()[0]
         self._walk()
-        self.outputs = [self._partial(s) for s in self._lasting] if self.part else self._finish(chain.outputs)
+        self.outputs = (
+            [self._partial(s) for s in self._lasting] if self.part else self._finish(chain.outputs)
+        )
         if self.part:
             self._merge()
 
@@ -144,7 +145,9 @@ class Stream:
     def _walk(self) -> None:
         found, chain = self.terms, self.chain
         bounds = self._bounds()
-        inner = {s: masks.plainly(self._moved(product(term.inner))) for s, term in found.sums.items()}
+        inner = {
+            s: masks.plainly(self._moved(product(term.inner))) for s, term in found.sums.items()
+        }
         needs = [
             masks.needed_by(inner[s]) for s, term in found.sums.items() if not term.weighted
         ] + [[]] * len(found.others)
@@ -154,12 +157,19 @@ class Stream:
         weight = factor = tops = None
         if found.score is not None:
             plain, hiding = masks.unmasked(found.score, chain.row, chain.column)
+            if (mild := masks.mild_mask(plain)) is not None:
+                self.schedule.notes.append(
+                    f"The chain at {self._where} skips no tiles for its mask of {mild:g}, which may "
+                    "leave a weight above 0; write -inf for what is hidden."
+                )
             needs.append(hiding := [*map(self._moved, hiding)])
             plain, scale = terms.scaling(plain) if terms.scaling(plain)[1] > 0 else (plain, 1.0)
             self.scale, self.slope = scale, constant(scale * found.base, F32)
         live = self._live([c for c in needs[0] if all(c in more for more in needs)] + bounds)
         if found.score is not None:
-            (score,) = self._work("shown", [select(hiding + bounds, self._moved(plain), HIDDEN)], True)
+            (score,) = self._work(
+                "shown", [select(hiding + bounds, self._moved(plain), HIDDEN)], True
+            )
             weight, factor, tops = self._running_softmax(score)
             self.maximum = self._stage("maximum", self.rows, [live(tops)], [self.step], ["max"])
             self.between.append(self.maximum)
@@ -182,14 +192,19 @@ class Stream:
 
         for old in chain.statistics:
             if old in found.sums:
-                parts, reducers = [term(old)], ("sum",)
+                parts, reducers = [term(old)], old.reducers if len(old.dtypes) == 1 else ("sum",)
             elif old in found.others:
                 parts, reducers = [*map(self._moved, found.others[old])], old.reducers
                 empty = REDUCERS[reducers[0]].identity([part.dtype for part in parts])
-                parts = [select(bounds, x, constant(e, x.dtype)) for x, e in zip(parts, empty, strict=True)]
+                parts = [
+                    select(bounds, x, constant(e, x.dtype))
+                    for x, e in zip(parts, empty, strict=True)
+                ]
             else:
                 continue
-            self.between.append(new := self._stage(old.label, self.rows, parts, [self.column], reducers))
+            self.between.append(
+                new := self._stage(old.label, self.rows, parts, [self.column], reducers)
+            )
             lasting(old, new)
         rounded = {s: values.cast(term(s), f.of_rows.dtype) for s, f in chain.seconds.items()}
         if distinct := list(dict.fromkeys(rounded.values())):
@@ -221,7 +236,11 @@ class Stream:
         correction = self._stage("correction", steps, [shift, self._weight(old, shift)])
         self.between += [tile, running, correction]
         shift, factor = correction.read_all()
-        return self._work("exponential", [self._weight(score, shift)])[0], factor, tile.read_all()[0]
+        return (
+            self._work("exponential", [self._weight(score, shift)])[0],
+            factor,
+            tile.read_all()[0],
+        )
 
     def _weight(self, score: Value, shift: Value) -> Value:
         """The difference comes first, so that the maximum's own weight is 1 at any size."""
@@ -230,38 +249,15 @@ class Stream:
     def _live(self, conditions: Sequence[Value]) -> functools.partial[Value]:
         """What tells a term the tiles outside which one of `conditions` fails throughout."""
         ends = masks.live_tiles(conditions, self.row, self.column, self.tile)
-        data = [c for c in conditions if not masks.is_bound(c, self.row, self.column)]
-        data = [c for c in data if self._can_summarise(c)]
-        if data and self.step.hi >= MIN_SUMMARISED - 1:
-            first, end = self._summarise([*data, *(c for c in conditions if c.op == "test" and not c.binds and c.mask.vars.isdisjoint(self.part))])
-            ends = (apply("max", first, ends[0]), apply("min", end, ends[1])) if ends else (first, end)
+        summary = Summary(self.schedule, self.batch, self.row, self.column, self.tile)
+        if self._summarise and (found := summary.live_tiles(conditions)):
+            ends = (
+                (apply("max", found[0], ends[0]), apply("min", found[1], ends[1]))
+                if ends
+                else found
+            )
+        self.launches_before = summary.launches
         return functools.partial(_within, ends=ends, axis=self.step)
-
-    def _can_summarise(self, condition: Value) -> bool:
-        """Whether it needs no score, and is the same for some batches, so that it is cheap."""
-        reads = [node for node in values.postorder([condition]) if node.op == "read"]
-        used = values.variables([condition])
-        shared = any(axis not in used for axis in self.chain.batch)
-        return self.column in used and shared and all(read.stage.array for read in reads)
-
-    def _summarise(self, conditions: Sequence[Value]) -> tuple[Value, Value]:
-        root, used, (rows, columns) = self.schedule.axes.root, values.variables(conditions), self.tile
-        keeps = [axis for axis in self.batch if axis in used]
-        place: list[Expr] = list(keeps)
-        summed, at = [self.column], {}
-        if self.row in used:
-            down, row = root(extent_of(self.row) // rows, "tile"), root(const(rows), "row")
-            keeps, summed, at = [*keeps, down], [row, self.column], {self.row: down * rows + row}
-            place.append(self.row // rows)
-        step, steps = values.cast(values.index(self.column // columns), I32), self.step.hi + 1
-        ends = []
-        for label, none, reducer in (("first_tile", steps, "min"), ("last_tile", -1, "max")):
-            stage = self._stage(label, keeps, [select(conditions, step, constant(none, I32))], summed, [reducer])
-            stage.substitute(at)
-            stage.set_memory("global")
-            self.summaries.append(stage)
-            ends.append(values.cast(values.read(stage, 0, place), I64))
-        return ends[0], apply("add", ends[1], constant(1, I64))
 
     def _partial(self, old: Stage) -> Stage:
         """Stores what a part has found, without the padding."""
@@ -300,7 +296,7 @@ class Stream:
                     top, shift, self.maximum = parts[0], _finite(merged.read_all()[0]), merged
             self.merging += self._finish([output])
         for stage in self.merging:
-            stage.run_later(1 + bool(self.summaries))
+            stage.run_later(1 + self.launches_before)
 
     def _finish(self, wanted: Sequence[Stage]) -> list[Stage]:
         """The outputs. Each result of the program is first put together from the new sums."""
@@ -314,7 +310,9 @@ class Stream:
             results = self._lasting[old].read_all()
             if old in found.sums:
                 term = found.sums[old]
-                moved = terms.Term([], False, [*map(self._moved, term.outer)], [*map(self._moved, term.shown)])
+                moved = terms.Term(
+                    [], False, [*map(self._moved, term.outer)], [*map(self._moved, term.shown)]
+                )
                 self._known[old, len(old.dtypes) - 1] = moved.finish(results[0])
             else:
                 self._known |= {(old, part): value for part, value in enumerate(results)}

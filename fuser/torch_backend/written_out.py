@@ -1,0 +1,174 @@
+"""Writes out `scaled_dot_product_attention` and `flex_attention`, so that they become chains.
+
+This happens in Dynamo's graph, so autograd derives the backward pass as for any other program.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node, map_arg
+from torch.nn import functional
+
+from fuser.passes.iterdomain.schedulers.chain.plan import MOST_FEATURES
+from fuser.torch_backend import aot
+from fuser.torch_backend.options import Options
+
+FEW_QUERIES = 16
+"""The libraries leave most of the device idle with no more queries than this."""
+TUNED_HEAD = 128
+"""The largest head for which the libraries' forward kernels are as quick as a chain."""
+_NO_BLOCKS = 1 << 30
+"""The size of the one block of a call that has no BlockMask."""
+_FLEX = torch.ops.higher_order.flex_attention
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def write_out_attention(module: GraphModule, options: Options) -> GraphModule:
+    for node in module.graph.nodes if options.matmul != "torch" else ():
+        if node.op != "call_function":
+            continue
+        if node.target is functional.scaled_dot_product_attention:
+            args, kwargs = map_arg((node.args, node.kwargs), aot.traced_value)
+            if _chain_wins(node, options, *args, **kwargs):
+                node.target = _scaled_dot_product_attention
+        elif node.target is _FLEX and options.covers(aot.traced_value(node.args[0])):
+            node.target = _flex_attention
+    module.recompile()
+    return module
+
+
+def _chain_wins(
+    node: Node,
+    options: Options,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> bool:
+    """A chain has the libraries' speed forward, and less than theirs backward. A mask slows only
+    them.
+    """
+    operands, result = (query, key, value), aot.traced_value(node)
+    if not options.covers(result) or any(x.ndim < 3 or not aot.hint(x.numel()) for x in operands):
+        return False
+    head = max(aot.hint(x.shape[-1]) for x in operands)
+    forced = options.matmul == "fuser"
+    fits = result.dtype in (*_HALVES, *[torch.float32] * forced) and head <= MOST_FEATURES
+    if not fits or options.target(result.device).capability < 80:
+        return False
+    if forced or not aot.has_attention_kernel(
+        operands, attn_mask, dropout_p, is_causal, enable_gqa
+    ):
+        return True
+    if dropout_p:
+        return False
+    mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
+    if result.requires_grad:  # A mask that is a formula may turn out to be `is_causal`.
+        return attn_mask is not None and not attn_mask.requires_grad and _is_data(mask)
+    return attn_mask is not None or aot.hint(query.shape[-2]) <= FEW_QUERIES or head > TUNED_HEAD
+
+
+def _is_data(node: Node) -> bool:
+    """Whether a node depends on a tensor that the graph is given."""
+    pending, seen = [node], {node}
+    while pending:
+        node = pending.pop()
+        if node.op == "placeholder" and isinstance(aot.traced_value(node), Tensor):
+            return True
+        fresh = set(node.all_input_nodes) - seen
+        pending, seen = [*pending, *fresh], seen | fresh
+    return False
+
+
+def _autocast(*operands: Tensor) -> list[Tensor]:
+    device = operands[0].device.type
+    narrows = torch.is_autocast_enabled(device) and operands[0].dtype is not torch.float64
+    return [x.to(torch.get_autocast_dtype(device)) if narrows else x for x in operands]
+
+
+def _scores(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
+    scores = query @ key.mT
+    wide = scores.float() if scores.dtype in _HALVES else scores
+    return wide * (query.shape[-1] ** -0.5 if scale is None else scale)
+
+
+def _grouped(x: Tensor, query: Tensor) -> Tensor:
+    return x.repeat_interleave(query.shape[-3] // x.shape[-3], -3)
+
+
+def _scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    query, key, value = _autocast(query, key, value)
+    with aot.without_autocast():
+        if enable_gqa:
+            key, value = _grouped(key, query), _grouped(value, query)
+        scores = _scores(query, key, scale)
+        if is_causal:
+            rows, columns = (torch.arange(n, device=query.device) for n in scores.shape[-2:])
+            scores = torch.where(rows[:, None] >= columns, scores, -math.inf)
+        if attn_mask is not None and attn_mask.dtype is torch.bool:
+            scores = torch.where(attn_mask, scores, -math.inf)
+        elif attn_mask is not None:
+            scores = scores + attn_mask.to(scores.dtype)
+        weights = functional.dropout(torch._safe_softmax(scores, -1), dropout_p)
+        return weights.to(value.dtype) @ value
+
+
+def _in_listed_blocks(block_mask: tuple[Any, ...], rows: Tensor, columns: Tensor) -> Tensor | bool:
+    """Whether each score is in one of the partial or full blocks that a BlockMask lists."""
+    lists, (height, width) = (block_mask[2:4], block_mask[4:6]), block_mask[-3:-1]
+    if height >= _NO_BLOCKS:
+        return True
+    blocks = torch.arange((len(columns) + width - 1) // width, device=rows.device)
+    listed: Any = False
+    for counts, indices in (pair for pair in lists if pair[0] is not None):
+        used = torch.arange(indices.shape[-1], device=rows.device) < counts[..., None]
+        listed = listed | ((indices[..., None, :] == blocks[:, None]) & used[..., None, :]).any(-1)
+    return listed[..., rows[:, None] // height, columns // width]
+
+
+def _flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor],
+    block_mask: tuple[Any, ...],
+    scale: float,
+    kernel_options: dict[str, Any],
+    score_buffers: tuple[Any, ...] = (),
+    mask_buffers: tuple[Any, ...] = (),
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives the result, and the log-sum-exp and maximum to base 2."""
+    query, key, value = _autocast(query, key, value)
+    with aot.without_autocast():
+        scores = _scores(query, _grouped(key, query), scale)
+        place = [torch.arange(n, device=query.device) for n in scores.shape]
+        shown = aot.at_each_score(block_mask[-1], (), place, mask_buffers)
+        shown = shown & _in_listed_blocks(block_mask, *place[2:])
+        changed = aot.at_each_score(score_mod, (scores,), place, score_buffers)
+        scores = torch.where(shown, changed.to(scores.dtype), -math.inf)
+        result = torch._safe_softmax(scores, -1).to(value.dtype) @ _grouped(value, query)
+        top = scores.detach().amax(-1, keepdim=True)
+        shift = torch.where(top == -math.inf, 0, top)
+        total = (scores - shift).exp().sum(-1, keepdim=True)
+        logarithm = torch.where(
+            total == 0, -math.inf, torch.where(total == 0, 1, total).log() + shift
+        )
+        return result, logarithm.squeeze(-1) / math.log(2), top.squeeze(-1) / math.log(2)

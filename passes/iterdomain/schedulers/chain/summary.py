@@ -1,0 +1,86 @@
+"""Stages that find the live tiles of masks that are data, in launches before the chain's own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fuser.dialects.dtypes import I32, I64
+from fuser.dialects.index import Expr, Var, const
+from fuser.dialects.kernel.control import extent_of
+from fuser.passes.iterdomain import values
+from fuser.passes.iterdomain.schedule import Schedule
+from fuser.passes.iterdomain.schedulers.chain.masks import is_bound, select
+from fuser.passes.iterdomain.values import Value, apply, constant
+
+MIN_STEPS = 8
+"""With fewer tiles in a row, to find the live ones costs more than it spares."""
+_MIRRORED = {"eq": "eq", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+
+
+class Summary:
+    """`row` and `column` are whole numbers of tiles. `launches` counts those that come first."""
+
+    def __init__(
+        self, schedule: Schedule, batch: Sequence[Var], row: Var, column: Var, tile: tuple[int, int]
+    ) -> None:
+        self.schedule, self.batch, self.row, self.column = schedule, batch, row, column
+        self.tile, self.launches = tile, 0
+        self._down = schedule.axes.root(extent_of(row) // tile[0], "tile")
+        self._inside = schedule.axes.root(const(tile[0]), "row")
+
+    def live_tiles(self, conditions: Sequence[Value]) -> tuple[Value, Value] | None:
+        """The first tile of columns in which a tile of rows may pass all conditions,
+        and the end.
+        """
+        data = [
+            c for c in conditions if not is_bound(c, self.row, self.column) and self._is_cheap(c)
+        ]
+        steps = (extent_of(self.column) // self.tile[1]).hi
+        if not data or steps < MIN_STEPS:
+            return None
+        relaxed = [self._for_any_row(condition) for condition in data]
+        self.launches += 1
+        step = values.cast(values.index(self.column // self.tile[1]), I32)
+        terms = [select(relaxed, step, constant(none, I32)) for none in (steps, -1)]
+        first, last = (
+            values.cast(x, I64) for x in self._extremes("live", terms, self.row // self.tile[0])
+        )
+        return first, apply("add", last, constant(1, I64))
+
+    def _is_cheap(self, condition: Value) -> bool:
+        """Whether it needs no score, and is evaluated far less often here than in the chain."""
+        reads = [node for node in values.postorder([condition]) if node.op == "read"]
+        used = values.variables([condition])
+        shared = self.row not in used or not used.issuperset(self.batch)
+        return self.column in used and shared and all(read.stage.array for read in reads)
+
+    def _for_any_row(self, condition: Value) -> Value:
+        """A comparison of a row's integer with a column's needs only the range of a tile's rows."""
+        name, args = condition.detail, condition.args
+        if condition.op != "apply" or name not in _MIRRORED or args[0].dtype.kind not in "iu":
+            return condition
+        if self.row in values.variables(args[1:]):
+            name, args = _MIRRORED[name], args[::-1]
+        left, right = (values.variables([arg]) for arg in args)
+        if self.row not in left or self.column in left or self.row in right:
+            return condition
+        self.launches = 1
+        low, high = self._extremes("range", [args[0]] * 2, self._down)
+        if name == "eq":
+            return apply("and", apply("le", low, args[1]), apply("ge", high, args[1]))
+        return apply(name, low if name in ("lt", "le") else high, args[1])
+
+    def _extremes(self, label: str, terms: Sequence[Value], tile: Expr) -> list[Value]:
+        """The least of the first term and the greatest of the second in a tile, read at `tile`."""
+        at = {self.row: self._down * self.tile[0] + self._inside}
+        terms = values.rewrite(terms, lambda node: values.substituted(node, at))
+        used = values.variables(terms)
+        keeps = [axis for axis in self.batch if axis in used]
+        tiled = [self._down] * (self._down in used)
+        summed = [axis for axis in (self._inside, self.column) if axis in used]
+        found = []
+        for term, reducer in zip(terms, ("min", "max"), strict=True):
+            stage = self.schedule.add_stage(f"{label}_{reducer}", [*keeps, *tiled, *summed], [term])
+            stage.keeps, stage.reducers = (*keeps, *tiled), (reducer,)
+            found.append(values.read(stage.set_memory("global"), 0, [*keeps, *[tile] * len(tiled)]))
+        return found

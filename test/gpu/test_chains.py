@@ -1,0 +1,191 @@
+"""Products whose results are reduced or multiplied again: attention, in all its spellings."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support.attention import (
+    as_on,
+    attend,
+    compare,
+    distance,
+    largest_temporary,
+    operands,
+    random_variant,
+    scores,
+    softmax,
+    wide,
+)
+
+import fuser
+
+draw = np.random.default_rng(0)
+
+
+def full(q, k, v):
+    return attend(scores(q, k), v)
+
+
+def causal(q, k, v):
+    s = scores(q, k)
+    return attend(np.where(distance(s) >= 0, s, -np.inf), v)
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_random_variants(part, examples):
+    for seed in examples(16)[part::4]:
+        fn, args, options = random_variant(seed)
+        lowered = compare(fn, *args, **options)
+        if args[0].dtype.itemsize == 2:
+            assert 'iterdomain.stage "weighted' in lowered.ir("iterdomain"), seed
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_no_scores_are_stored(arch, dtype):
+    q, k, v = operands(draw, 1, 2, 1, 300, 300, 32, 16, dtype)
+    lowered = compare(causal, q, k, v, **as_on(arch, 2))
+    assert len(lowered.kernels) == 1 and largest_temporary(lowered) == 2 * 300 * 16
+    assert "iterdomain.live" in lowered.ir("iterdomain")
+
+
+def test_the_weights_stay_in_registers_and_the_products_overlap():
+    text = compare(
+        full, *operands(draw, 1, 3, 3, 256, 384, 128, 128), **as_on(multiprocessors=2)
+    ).ir()
+    assert "%weights = kernel.alloc : !tensor.array<[64], f16, local>" in text
+    assert "kernel.wait mma pending 1" in text
+
+
+def test_symbolic_lengths_share_one_kernel():
+    def causal(q, k, v):
+        s = scores(q, k)
+        return attend(np.where(np.tril(np.ones_like(s, bool)), s, -np.inf), v)
+
+    fused = fuser.jit(causal, dynamic=True, **as_on())
+    for queries, keys in [(130, 270), (70, 75), (200, 201)]:
+        q, k, v = operands(draw, 1, 2, 2, queries, keys, 32, 32)
+        want = causal(*(x.astype(np.float64) for x in (q, k, v)))
+        np.testing.assert_allclose(fused(q, k, v), want, atol=4e-3)
+    assert "iterdomain.live" in fused.lower(q, k, v).ir("iterdomain")
+
+
+def test_more_queries_than_keys_leave_rows_that_show_none():
+    compare(causal, *operands(draw, 1, 1, 1, 203, 70, 32, 32))
+
+
+def test_a_finite_mask_weighs_the_keys_of_a_hidden_row_equally():
+    mask = np.zeros((140, 260), np.float32)
+    mask[:, :128] = mask[5] = np.finfo(np.float32).min
+    q, k, v = operands(draw, 1, 1, 1, 140, 260, 32, 32)
+    got = fuser.jit(lambda q, k, v, m: attend(scores(q, k) + m, v), **as_on())(q, k, v, mask)
+    np.testing.assert_allclose(got[0, 0, 5], v[0, 0].astype(float).mean(0), atol=2e-3)
+    rest = full(*(x.astype(float) for x in (q, k[:, :, 128:], v[:, :, 128:])))
+    np.testing.assert_allclose(got[0, 0, 6:], rest[0, 0, 6:], atol=2e-3)
+
+
+def test_huge_equal_scores_give_the_mean():
+    q = np.full((1, 1, 70, 64), 133120, ml_dtypes.bfloat16)
+    v = draw.standard_normal(q.shape).astype(q.dtype)
+    compare(lambda q, k, v: attend(wide(q @ k.swapaxes(-1, -2)) * 0.11, v), q, q.copy(), v)
+
+
+@pytest.mark.parametrize("window", [3, 1, 10, 0])
+def test_slices_of_the_keys_merge_when_most_are_empty(window):
+    def decode(q, k, v, end):
+        at = np.arange(k.shape[2])
+        return attend(np.where((at < end) & (at >= end - window), scores(q, k), -np.inf), v)
+
+    q, k, v = operands(draw, 1, 4, 1, 1, 2100, 32, 32)
+    lowered = compare(decode, q, k, v, np.array([1500], np.int32), **as_on(multiprocessors=8))
+    assert len(lowered.kernels) == 2
+
+
+def test_a_paged_cache_is_gathered_as_it_is_loaded():
+    def decode(q, keys, values, pages):
+        k, v = (x[pages].reshape(2, 1, -1, 32) for x in (keys, values))
+        return full(q, k, v)
+
+    q, keys, values = (
+        draw.standard_normal(s).astype("e") for s in [(2, 4, 1, 32), *[(99, 16, 32)] * 2]
+    )
+    pages = draw.permutation(99)[:48].reshape(2, 24).astype(np.int32)
+    assert largest_temporary(compare(decode, q, keys, values, pages)) < 24 * 16 * 32
+
+
+def test_live_tiles_are_found_in_data():
+    def documents(q, k, v, ids):
+        return attend(np.where(ids[:, None] == ids, scores(q, k), -np.inf), v)
+
+    ids = np.repeat([4, 1, 7], [300, 900, 900])
+    lowered = compare(documents, *operands(draw, 1, 2, 1, 2100, 2100, 16, 16), ids)
+    assert "live_min" in lowered.ir("iterdomain")
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+def test_a_softmax_along_another_axis_is_cut_and_explained(axis):
+    def other(q, k, v):
+        return softmax(scores(q, k), axis).astype(v.dtype) @ v
+
+    args = operands(draw, 2, 1, 1, 64, 64, 16, 16)
+    compare(other, *args)
+    assert "is stored: products form a chain only if" in str(
+        fuser.jit(other, **as_on()).explain(*args)
+    )
+
+
+def test_a_head_that_is_too_wide_is_cut():
+    compare(full, *operands(draw, 1, 1, 1, 40, 40, 16, 272))
+
+
+def test_a_mild_mask_is_pointed_out():
+    def mild(q, k, v):
+        s = scores(q, k)
+        return attend(np.where(distance(s) >= 0, s, np.float32(-1e4)), v)
+
+    args = operands(draw, 1, 1, 1, 64, 64, 16, 16)
+    compare(mild, *args)
+    assert "mask of -10000" in str(fuser.jit(mild, **as_on()).explain(*args))
+
+
+def test_chains_can_be_left_out():
+    pipeline = fuser.Pipeline.parse(
+        str(fuser.Pipeline.default()).replace("segment", "segment{chains=false}")
+    )
+    assert (
+        len(
+            compare(
+                full,
+                *operands(draw, 1, 1, 1, 64, 64, 16, 16),
+                pipeline=pipeline,
+                device=as_on()["device"],
+            ).kernels
+        )
+        == 3
+    )
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("depth", [24, 300])
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        np.sum,
+        np.min,
+        np.argmin,
+        lambda x, axis: np.log(np.exp(x - x.max(axis, keepdims=True)).sum(axis)) + x.max(axis),
+    ],
+)
+def test_a_product_is_reduced_in_its_epilogue(reduce, depth, axis):
+    a, b = (draw.integers(-2, 3, (n, depth)).astype(np.float16) for n in (150, 333))
+    lowered = compare(lambda a, b: reduce(wide(a @ b.T), axis), a, b)
+    assert largest_temporary(lowered) < 150 * 333 // 8
+
+
+@pytest.mark.parametrize("k", [-3, 0, 5])
+def test_a_constant_band_is_computed_from_indices(k):
+    x, band = np.ones((40, 50), np.float32), np.tri(40, 50, k, bool) & ~np.tri(40, 50, k - 7, bool)
+    ramp = np.arange(40)[:, None] - np.arange(50) + k
+    for constant in (band, ~band, np.where(band, 2.0, -np.inf), ramp, ramp * np.float32(3)):
+        fused = fuser.jit(lambda x, c=constant: x * c, **as_on())
+        np.testing.assert_array_equal(fused(x), x * constant)
+        assert "%constant" not in fused.lower(x).ir("tensor")
