@@ -91,7 +91,7 @@ class Statement:
         return list(conjuncts(all_of([self.in_range, *more])))
 
     def filled(self, value: Value) -> SSAValue:
-        """A value of the stage. What is computed for the tensor cores is 0 where it has no source."""
+        """A value of the stage; for an operand of the tensor cores, 0 where it has no source."""
         if self.has_source is TRUE or self.stage.is_copy or not guards.is_operand(self.stage):
             return self.compute([value])[0]
         wide = value.args[0] if value.op == "cast" else value
@@ -281,7 +281,7 @@ class Statement:
 
 
 def _plain(loops: Sequence[Loop], stage: Stage) -> list[Loop]:
-    """Axes of a tile instruction that the stage does not run on are unrolled, the last as a vector."""
+    """Axes of an instruction that the stage does not run on are unrolled, the last as a vector."""
     last = "unroll" if stage.reducers else "vectorize"
     return [
         Loop(loop.axis, last if loop is loops[-1] else "unroll")

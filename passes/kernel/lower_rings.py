@@ -69,7 +69,7 @@ class LowerRings(ModulePass):
 
 
 def _as_groups(func: FuncOp, rings: Sequence[RingOp]) -> None:
-    """Adjacent commits close one group. A ring that is not ahead still has its own commit and wait."""
+    """Adjacent commits close one group. A ring that is not ahead has its own commit and wait."""
     steps = [step for step in walk(func, RingStep) if step.ring in rings]
     copied = {
         ring

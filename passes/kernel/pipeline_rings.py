@@ -79,7 +79,7 @@ def _fill(ring: RingOp) -> list[Op]:
 
 
 def _give_to_producer(func: FuncOp, rings: Sequence[RingOp]) -> None:
-    """The producer starts after the rings are declared, and after the block has drawn its ticket."""
+    """The producer starts once the rings are declared, and the block has drawn its ticket."""
     ops, fills = ops_in(func.body), list(dict.fromkeys(op for ring in rings for op in _fill(ring)))
     first = min(ops.index(ancestor_in(func.body, fill)) for fill in fills)
     start = 1 + max(at for at, op in enumerate(ops[:first]) if _precedes_producer(op))

@@ -30,9 +30,9 @@ def causal(q, k, v):
     return attend(np.where(distance(s) >= 0, s, -np.inf), v)
 
 
-@pytest.mark.parametrize("part", range(4))
+@pytest.mark.parametrize("part", range(16))
 def test_random_variants(part, examples):
-    for seed in examples(16)[part::4]:
+    for seed in examples(16)[part::16]:
         fn, args, options = random_variant(seed)
         lowered = compare(fn, *args, **options)
         if args[0].dtype.itemsize == 2:

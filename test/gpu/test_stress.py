@@ -4,8 +4,10 @@ Sums are of small integers, so one wrong bit is a race. The inputs stay in L2, w
 soonest, while another stream keeps the device busy. `--examples N` runs N times as long.
 """
 
+import numpy as np
 import pytest
 import torch
+from support.attention import as_on, attend, distance, scores
 
 import fuser
 from fuser import MatmulSchedule
@@ -169,3 +171,30 @@ def test_each_launch_sees_all_that_the_one_before_wrote(stress):
     cases = [(integers(512, 512, dtype=torch.int64, most=999, seed=i),) for i in range(2)]
     assert "griddepcontrol.wait" in step.lower(*cases[0]).cuda
     stress(lambda x: step(step(step(x))), cases, lambda x: eager(eager(eager(x))))
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(("queries", "head"), [(1024, 64), (700, 128), (1, 128)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_chain_gives_the_same_bits_every_time(masked, queries, head, arch, stress):
+    """Its rings, delayed products, staged reads and merged parts."""
+
+    def attention(q, k, v, bias):
+        s = scores(q, k) + bias
+        return attend(np.where(distance(s) >= 0, s, -np.inf) if masked else s, v)
+
+    fused = fuser.jit(attention, dynamic=False, **as_on(arch, 132))
+    shapes = [(1, 24, n, head) for n in (queries, 1024, 1024)] + [(queries, 1024)]
+    cases = [
+        [integers(*shape, dtype=torch.half, seed=4 * i + j) for j, shape in enumerate(shapes)]
+        for i in range(2)
+    ]
+    stress(fused, cases, fused)
+
+
+def test_mma_sync_multiplies_out_of_a_ring(stress):
+    fused = fuser.jit(lambda a, b: a @ b.T, schedule=MatmulSchedule(instruction="mma"))
+    cases = [
+        [integers(1536, 512, dtype=torch.half, seed=2 * i + j) for j in (0, 1)] for i in (0, 1)
+    ]
+    stress(fused, cases, lambda a, b: a @ b.T, "ldmatrix", "cp.async")

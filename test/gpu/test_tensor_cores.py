@@ -63,8 +63,9 @@ def test_each_instruction(name, in_registers, device):
 
 
 @pytest.mark.parametrize("instruction", ["wgmma", "mma"])
-def test_random_matmuls(instruction, examples, device):
-    for seed in examples(6):
+@pytest.mark.parametrize("part", range(6))
+def test_random_matmuls(part, instruction, examples, device):
+    for seed in examples(6)[part::6]:
         pick = np.random.default_rng(seed)
         m, n, k = (
             int(pick.choice([x, x // 8 * 8 + 8]))

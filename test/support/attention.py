@@ -78,7 +78,7 @@ MASKS = (
     lambda s, data: np.where(distance(s) >= 0, s, -np.inf),
     lambda s, data: np.where((distance(s) < 0) | (distance(s) > 70), -np.inf, s),
     lambda s, data: s + np.where(distance(s) >= 0, 0, -np.inf).astype(np.float32),
-    lambda s, data: np.where(distance(s) < 0, np.float32(-1e9), s),
+    lambda s, data: np.where(distance(s) < s.shape[-1] - s.shape[-2], np.float32(-1e9), s),
     lambda s, data: np.where(data["queries"][:, None] == data["keys"], s, -np.inf),
     lambda s, data: np.where(
         np.arange(s.shape[-1]) < data["lengths"][:, None, None, None], s, -np.inf

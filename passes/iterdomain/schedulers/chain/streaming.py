@@ -159,8 +159,8 @@ class Stream:
             plain, hiding = masks.unmasked(found.score, chain.row, chain.column)
             if (mild := masks.mild_mask(plain)) is not None:
                 self.schedule.notes.append(
-                    f"The chain at {self._where} skips no tiles for its mask of {mild:g}, which may "
-                    "leave a weight above 0; write -inf for what is hidden."
+                    f"The chain at {self._where} skips no tiles for its mask of {mild:g}, which "
+                    "may leave a weight above 0; write -inf for what is hidden."
                 )
             needs.append(hiding := [*map(self._moved, hiding)])
             plain, scale = terms.scaling(plain) if terms.scaling(plain)[1] > 0 else (plain, 1.0)

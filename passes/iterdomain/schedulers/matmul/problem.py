@@ -91,7 +91,7 @@ class Problem:
         return sides[0] if len(sides) == 1 else ()
 
     def find_instruction(self, family: str | None) -> Product | None:
-        """The fastest tile instruction, of one `family` if that is given, that does all products."""
+        """The fastest tile instruction, of a `family` if that is given, that does all products."""
         types = set()
         for stage in self.products:
             for value in stage.values:
