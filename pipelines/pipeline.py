@@ -82,6 +82,16 @@ class Pipeline:
         cut = self._position(name) + 1
         return Pipeline((*self.passes[:cut], step, *self.passes[cut:]))
 
+    def with_tf32(self) -> Pipeline:
+        """The variant whose automatic schedules run float32 matmuls on the tensor cores."""
+        options: dict[str, Any] = {"tf32": True}
+        return Pipeline(
+            tuple(
+                dataclasses.replace(step, **options) if step.name == "auto-schedule" else step
+                for step in self.passes
+            )
+        )
+
     def with_schedule(self, plan: Any) -> Pipeline:
         """The variant that makes one kernel of the whole function, and schedules it by `plan`."""
         from fuser.passes.iterdomain.manual import ManualSchedule

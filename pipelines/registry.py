@@ -15,8 +15,8 @@ from xdsl.passes import ModulePass
 CLEAN_UP = (
     "tensor.remove_empty_arrays",
     "tensor.remove_unit_reductions",
-    "tensor.expand_matmuls",
     "tensor.narrow_matmuls",
+    "tensor.expand_matmuls",
     "tensor.expand_scans",
     "tensor.expand_scatters",
     "tensor.split_concats",

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from xdsl.ir import Attribute, SSAValue
 
-from fuser.dialects.dtypes import F32, I32, I64
-from fuser.dialects.fields import DTYPE, EXPR, INT, INTS, NUMBER, TEXT, WORD, one_of
+from fuser.dialects.dtypes import F8E4M3, F8E5M2, F32, I8, I32, I64
+from fuser.dialects.fields import DTYPE, EXPR, FLAG, INT, INTS, NUMBER, TEXT, WORD, one_of
 from fuser.dialects.index import Expr
 from fuser.dialects.op import PURE, Op, Operand, Operands, Prop
 from fuser.dialects.reducers import REDUCERS
@@ -155,21 +155,26 @@ class ScanOp(TensorOp):
 
 
 class MatmulOp(TensorOp):
-    """[..., m, k] times [..., k, n], with equal batch axes. Narrow floats give float32."""
+    """[..., m, k] times [..., k, n], with equal batch axes. Narrow floats give float32.
+
+    The two kinds of fp8 may be mixed. One of int8 that `widens` gives int32.
+    """
 
     name = "tensor.matmul"
-    syntax = "$left, $right"
+    syntax = "$left, $right{ widens$widens}"
     left = Operand("array")
     right = Operand("array")
+    widens = Prop(FLAG, False)
 
     def infer(self) -> Sequence[Attribute]:
         a, b = array_of(self.left), array_of(self.right)
-        self.check(a.dtype is b.dtype, f"cannot multiply {a.dtype} by {b.dtype}")
+        alike = a.dtype is b.dtype or {a.dtype, b.dtype} == {F8E4M3, F8E5M2}
+        self.check(alike, f"cannot multiply {a.dtype} by {b.dtype}")
+        self.check(not self.widens or a.dtype is I8, "only int8 widens")
         self.check(a.rank == b.rank >= 2 and a.shape[:-2] == b.shape[:-2], "batch axes differ")
         self.check(a.shape[-1] is b.shape[-2], f"K is {a.shape[-1]} and {b.shape[-2]}")
-        return [
-            Array.of([*a.shape[:-1], b.shape[-1]], F32 if a.dtype.is_narrow_float else a.dtype).ir
-        ]
+        dtype = F32 if a.dtype.is_narrow_float else I32 if self.widens else a.dtype
+        return [Array.of([*a.shape[:-1], b.shape[-1]], dtype).ir]
 
 
 class GatherOp(TensorOp):

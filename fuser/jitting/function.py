@@ -264,6 +264,7 @@ def jit(
     pipeline: Pipeline | None = None,
     autotune: bool = False,
     check_indices: bool = False,
+    tf32: bool = False,
 ) -> Jitted: ...
 
 
@@ -276,6 +277,7 @@ def jit(
     pipeline: Pipeline | None = None,
     autotune: bool = False,
     check_indices: bool = False,
+    tf32: bool = False,
 ) -> Callable[[Callable[..., Any]], Jitted]: ...
 
 
@@ -288,6 +290,7 @@ def jit(
     pipeline: Pipeline | None = None,
     autotune: bool = False,
     check_indices: bool = False,
+    tf32: bool = False,
 ) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
     """Compiles a NumPy function into fused kernels, when it is called. It works as a decorator.
 
@@ -295,6 +298,7 @@ def jit(
     sizes are symbolic from the first call on; with `dynamic=False`, never. `device` is "cuda",
     "cuda:N", "sim" or a `fuser.Simulator`. `autotune` times a few schedules and keeps the best.
     With `check_indices`, a call waits for the device, and raises if an index is out of range.
+    With `tf32`, float32 matmuls may run on the tensor cores, which read 10 bits of each fraction.
     """
     with _at_the_callers_line():
         if fn is not None and not callable(fn):
@@ -307,6 +311,8 @@ def jit(
             raise ArgumentError(f"a pipeline is a fuser.Pipeline, not {pipeline!r}")
         if device is not None and not _is_cuda(device):
             device = find_device(device)
+        if tf32:
+            pipeline = (pipeline or Pipeline.default()).with_tf32()
         if schedule is not None:
             pipeline = (pipeline or Pipeline.default()).with_schedule(schedule)
 

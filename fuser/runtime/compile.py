@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -65,8 +65,8 @@ def tuned(pipeline: Pipeline | None, device: driver.Device) -> Pipeline:
     if "auto-schedule" not in pipeline.names:
         return pipeline
     at = pipeline.names.index("auto-schedule")
-    rest = pipeline.passes[at + 1 :]
-    return Pipeline((*pipeline.passes[:at], Autotune(device, Pipeline(rest)), *rest))
+    automatic, rest = cast(Any, pipeline.passes[at]), pipeline.passes[at + 1 :]
+    return Pipeline((*pipeline.passes[:at], Autotune(device, Pipeline(rest), automatic), *rest))
 
 
 def targeted(module: ModuleOp, target: Target) -> ModuleOp:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from tqdm import tqdm
 from xdsl.context import Context
@@ -39,11 +39,18 @@ class Autotune(ModulePass):
     name = "autotune"
     device: Device
     rest: Pipeline
+    automatic: AutoSchedule = field(default_factory=AutoSchedule)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         alone = {f: _isolate(op, f) for f in walk(op, FuncOp) if not f.schedule}
         keys = {
-            f: disk.key_of(self.name, to_text(m), str(self.rest), self.device.name, nvrtc.version())
+            f: disk.key_of(
+                self.name,
+                to_text(m),
+                f"{self.automatic},{self.rest}",
+                self.device.name,
+                nvrtc.version(),
+            )
             for f, m in alone.items()
         }
         winners = {f: known for f in alone if (known := _recall(keys[f])) is not None}
@@ -58,7 +65,7 @@ class Autotune(ModulePass):
             function.schedule = "manual"
         for function in alone:
             function.schedule = ""
-            AutoSchedule(variant=winners.get(function, 0)).apply(ctx, op)
+            replace(self.automatic, variant=winners.get(function, 0)).apply(ctx, op)
 
     def _race(self, ctx: Context, module: ModuleOp, bar: tqdm[None]) -> int:
         """Times each variant whose schedule differs from those before it, at the symbols' hints."""
@@ -67,7 +74,7 @@ class Autotune(ModulePass):
         for variant in range(VARIANTS):
             with contextlib.suppress(ScheduleError):  # It does not fit the device.
                 candidate = module.clone()
-                AutoSchedule(variant=variant).apply(ctx, candidate)
+                replace(self.automatic, variant=variant).apply(ctx, candidate)
                 if (text := to_text(candidate)) not in seen:
                     seen.add(text)
                     built[variant] = Executable.of(self.rest.run(candidate))

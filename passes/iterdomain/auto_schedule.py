@@ -2,7 +2,7 @@
 
 A scheduler takes the stages that one launch can do. If it leaves others, they become a function of
 their own, which is scheduled in turn; so no fusion is refused. `variant` picks other targets for
-the heuristics, for autotuning.
+the heuristics, for autotuning. With `tf32`, float32 matmuls run on the tensor cores.
 
     iterdomain.stage "sum" over [i, j] keeps [i]      iterdomain.stage "x_local" ...
         reduce [sum] loops [i, j]                     iterdomain.stage "sum" ... loops
@@ -42,6 +42,7 @@ VARIANTS = len(KNOBS)
 class AutoSchedule(ModulePass):
     name = "auto-schedule"
     variant: int = 0
+    tf32: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if not 0 <= self.variant < VARIANTS:
@@ -52,7 +53,7 @@ class AutoSchedule(ModulePass):
         for function in pending:
             schedule = load(function, target_of(op))
             _start_afresh(schedule)
-            left = _schedule(schedule, KNOBS[self.variant])
+            left = _schedule(schedule, KNOBS[self.variant], self.tf32)
             for note in schedule.notes:
                 add_note(op, note)
             launches = plan_launches(schedule)
@@ -65,12 +66,14 @@ class AutoSchedule(ModulePass):
                     pending.append(part)
 
 
-def _schedule(schedule: Schedule, knobs: Knobs) -> Callable[[int, Sequence[Stage]], bool]:
+def _schedule(
+    schedule: Schedule, knobs: Knobs, tf32: bool
+) -> Callable[[int, Sequence[Stage]], bool]:
     """Gives a test for whether a launch, by its number and stages, still needs a schedule."""
     schedule.author, complete = "automatic", False
     multiplies = any(stage.matmul for stage in schedule.stages)
     if multiplies and matmul.accepts(schedule):
-        matmul.MatmulSchedule()(schedule)
+        matmul.MatmulSchedule(tf32=tf32)(schedule)
     elif multiplies and (stream := chain.schedule_chain(schedule, knobs)):
         schedule.settle()
         first = stream.firsts[0]

@@ -264,8 +264,12 @@ class Stage:
             self._finish_earlier(self.finisher, early)
         return early
 
-    def rfactor(self, axes: Sequence[int]) -> Stage:
-        """Reduces the given axes first, in a new stage with the same loops and bindings."""
+    def rfactor(self, axes: Sequence[int], factor_out: bool = False) -> Stage:
+        """Reduces the given axes first, in a new stage with the same loops and bindings.
+
+        With `factor_out`, the factors of a sum's term that do not change along those axes multiply
+        the partial sums instead.
+        """
         places = self._positions(axes, "rfactor")
         kept = self.kept_loops
         for at in places:
@@ -277,6 +281,12 @@ class Stage:
         keeps = (*(loop.axis for loop in loops if loop not in kept), *self.keeps)
         early = self._move_body(f"{self.label}_partial", keeps)
         self.domain, self.loops = keeps, loops
+        if factor_out and set(self.reducers) == {"sum"}:
+            parts = [values.factored(term, set(keeps)) for term in early.values]
+            if all(rest is not None for rest, _ in parts):
+                early.values = [rest for rest, _ in parts if rest is not None]
+                pairs = zip(self.values, parts, strict=True)
+                self.values = [values.times(x, outer) for x, (_, outer) in pairs]
         return early
 
     # What passes and schedulers ask of a stage.

@@ -126,6 +126,21 @@ def term_of(value: Value) -> Value:
     return term_of(value.args[0]) if value.op in ("rescale", "live") else value
 
 
+def times(a: Value, b: Value | None) -> Value:
+    return a if b is None else apply("mul", a, b)
+
+
+def factored(value: Value, axes: set[Var]) -> tuple[Value | None, Value | None]:
+    """A product as its factors that need an axis beyond `axes`, and the others. None is 1."""
+    if all(v in axes or v.extent is None for v in variables([value])):
+        return None, value
+    if value.op != "apply" or value.detail != "mul":
+        return value, None
+    left, right = (factored(arg, axes) for arg in value.args)
+    inner, outer = (b if a is None else times(a, b) for a, b in zip(left, right, strict=True))
+    return inner, outer
+
+
 def postorder(roots: Iterable[Value]) -> list[Value]:
     """All nodes under `roots`, each once, after those that it uses."""
     done: dict[Value, None] = {}

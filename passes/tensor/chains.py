@@ -19,6 +19,7 @@ from fuser.dialects.tensor.compute import MatmulOp, ReduceOp
 from fuser.dialects.tensor.views import ViewOp
 from fuser.dialects.types import array_of, dtype_of
 from fuser.passes.iterdomain.schedulers.chain.plan import MOST_FEATURES
+from fuser.passes.tensor.factors import block_scaled
 from fuser.passes.tensor.graph import ELEMENTWISE, elements, programs, users
 
 MAX_OPS = 128
@@ -89,6 +90,8 @@ def candidates(ops: Iterable[Op]) -> list[Candidate]:
 
 
 def _from(first: MatmulOp) -> Candidate | None:
+    if block_scaled(first):
+        return None
     found = Candidate([first])
     pending: list[SSAValue] = [first.result]
     while pending:

@@ -1,4 +1,4 @@
-"""Afterwards every matmul is of floats, and none of its M, N and K is 1.
+"""Afterwards every matmul is of floats or widens int8, and none of its M, N and K is 1.
 
 Tensor cores do nothing for the others, and as reductions they fuse with what makes their operands.
 Only a long chain, such as attention for one query, keeps its products with an M of 1.
@@ -52,7 +52,7 @@ def _is_long(second: MatmulOp) -> bool:
 
 def _expand(b: Builder, op: MatmulOp) -> Replacement:
     dtype, shape = op.array.dtype, (*op.array.shape, shape_of(op.left)[-1])
-    if dtype.kind == "f" and ONE not in shape[-3:]:
+    if (dtype.kind == "f" or op.widens) and ONE not in shape[-3:]:
         return None
     *batch, m, n, k = range(len(shape))
     left = b.broadcast(b.cast(op.left, dtype), shape, [*batch, m, k])

@@ -23,6 +23,7 @@ from fuser.dialects.tensor.host import FuncOp, WriteOp
 from fuser.dialects.tensor.views import PermuteOp, ReshapeOp, ViewOp
 from fuser.dialects.types import array_of, dtype_of
 from fuser.passes.tensor.chains import Candidate
+from fuser.passes.tensor.factors import Factor, block_scaled
 from fuser.passes.tensor.graph import ELEMENTWISE, elements, size_in_bytes, users
 from fuser.passes.tensor.segmentation.cost import (
     ARRAY_SIZE,
@@ -80,10 +81,24 @@ class _Cutter:
         if isinstance(op, ReduceOp | MatmulOp | ScatterOp):
             used = (result for result in op.results if result.first_use is not None)
             self.stored.update(result for result in used if result not in self.scores)
-        if isinstance(op, MatmulOp):
+        if isinstance(op, MatmulOp) and (scaled := block_scaled(op)):
+            self._cut_scaled(op, scaled)
+        elif isinstance(op, MatmulOp):
             in_chain = not self.scores.isdisjoint((op.result, *op.operands))
             for operand in (x for x in op.operands if x not in self.scores):
                 (self._cut_below_views if in_chain else self._cut_operand)(operand)
+
+    def _cut_scaled(self, op: MatmulOp, factors: Sequence[Factor]) -> None:
+        """Elements and their scales are read apart, and the scaled operands are never stored."""
+        for factor in factors:
+            self.stored.add(factor.narrow.source)
+            for scale in factor.scales:
+                self._cut_below_views(scale.source)
+        pending = list(op.operands)
+        while pending:
+            if (value := pending.pop()) not in self.stored and isinstance(value.owner, TensorOp):
+                self.recomputed.add(value)
+                pending += value.owner.operands
 
     def _cut_below_views(self, operand: SSAValue) -> None:
         """A chain reads its operands through any views, and gathers them as it loads them."""

@@ -41,6 +41,9 @@ START_COLUMNS = 256
 """The same for a tile's start and its epilogue."""
 SPEED = {0.5: 0.35, 1: 0.6, 2: 1.0, 3: 1.08}
 """How well that many times four warps keep a multiprocessor busy."""
+NARROW, THIRD_GROUP = 128, 1.08
+"""With no more features than that in all products, the softmax takes longer than they do. Then a
+third warpgroup, which has a product to run meanwhile, gains this much more."""
 MIN_STEPS = 4
 """The fewest steps that are worth a block of their own."""
 L2_BYTES = 24 << 20
@@ -161,7 +164,9 @@ class Planner:
         walk += 2 * (rows + columns - math.gcd(rows, columns)) * self.uneven
         crowded = self.has_softmax and self._registers(plan) > ROOMY
         count = plan.groups if plan.instruction.queue else plan.groups / 4
-        return waves * walk * rows / SPEED[count] * (CROWDING if crowded else 1)
+        narrow = self.has_softmax and sum([*self.depths, *self.widths]) <= NARROW
+        speed = SPEED[count] * (THIRD_GROUP if narrow and count == 3 else 1)
+        return waves * walk * rows / speed * (CROWDING if crowded else 1)
 
     def _registers(self, plan: Plan) -> int:
         """Packed weights take the place of scores, unless the next scores are already under way."""

@@ -17,17 +17,19 @@ class MatmulSchedule(MatmulOptions):
     """A ready plan for `fuser.jit(fn, schedule=...)`. The heuristic fills in what is left out."""
 
     def __call__(self, schedule: Schedule) -> None:
-        problem = Problem(schedule, self.instruction)
+        problem = Problem(schedule, self.instruction, self.tf32)
         if (self.split_k or 1) > 1 and len(problem.products) > 1:
             lengths = " and ".join(str(size_of(depth(stage))) for stage in problem.products)
             raise ScheduleError(
                 f"MatmulSchedule: split_k needs one K, and these matmuls have {lengths}"
             )
+        if (self.split_k or 1) > 1 and problem.instruction and problem.scales:
+            raise ScheduleError("MatmulSchedule: split_k cannot cut a K whose blocks have scales")
         if problem.instruction is None:
             self._warn_of(
                 ("tile", "stages", "cluster", "store", "instruction"),
                 problem,
-                "tensor cores. Those need operands that are float16 or bfloat16 arguments; compute "
+                "tensor cores. Those need operands that are arguments of 8 or 16 bits; compute "
                 "an operand in a call of its own, or leave out the schedule",
             )
             tiled.apply(problem, self)

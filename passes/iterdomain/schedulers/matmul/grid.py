@@ -90,6 +90,9 @@ class Grid:
 
     def _cut_depth(self, stage: Stage, tile: int, parts: int) -> tuple[Var, Var]:
         loops = Tiles(stage)
+        if self.problem.promotes and self.problem.scales and len(depth(stage)) == 2:
+            step, k = depth(stage)  # The scales are indexed by this very axis.
+            return step, k
         step, k = loops.cut(loops.join(*depth(stage)), tile)
         if parts > 1:
             self.part, step = loops.cut(step, parts, inner=False)

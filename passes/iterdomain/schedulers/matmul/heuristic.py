@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fuser.dialects.errors import ScheduleError
@@ -25,11 +25,12 @@ from fuser.passes.iterdomain.schedulers.matmul.plan import (
     Tile,
     warpgroups,
 )
-from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, depth, size
+from fuser.passes.iterdomain.schedulers.matmul.problem import PROMOTION, Problem, depth, size
 
 ROWS = (128, 64, 192, 256)
 COLUMNS = (256, 224, 192, 160, 144, 128, 112, 96, 80, 64, 48, 32, 16)
-DEPTHS = (64, 128)
+DEPTHS = (LINE, 2 * LINE)
+"""In bytes."""
 FEW_ROWS = 128
 """Below this, rows may do better as the columns of wgmma, which come in finer steps."""
 LIGHT_EPILOGUE = 8
@@ -102,6 +103,20 @@ class _Model:
         self.depth = sum(self.depths) // len(self.depths)
         results = [v for stage in problem.epilogue for v in (*stage.values, *stage.writes)]
         self.is_heavy = len(values.postorder(results)) > LIGHT_EPILOGUE
+        self.tile_depths = [count // self.footprint.size for count in DEPTHS]
+        self.tile_columns: Sequence[int] = COLUMNS
+        self.may_split = len(self.depths) == 1 and not problem.scales
+        if problem.scales:  # A tile has one scale of a block of columns, if it lies inside that.
+            self.tile_depths = [size(depth(problem.products[0])[-1:])]
+            if len(problem.columns) > 1:
+                inside = [n for n in COLUMNS if size(problem.columns[-1:]) % n == 0]
+                self.tile_columns = inside or COLUMNS
+        elif problem.promotes:
+            self.tile_depths = [PROMOTION]
+        if problem.promotes and options.tile and options.tile[2] != self.tile_depths[0]:
+            raise ScheduleError(
+                f"MatmulSchedule: this fp8 matmul needs a tile whose K is {self.tile_depths[0]}"
+            )
         self.shares: dict[tuple[Tile, bool], tuple[int, float]] = {}
 
     @functools.cached_property
@@ -113,7 +128,7 @@ class _Model:
         finish = options.finish or ("serial" if options.split_k else "launch")
         for tile, cluster in itertools.product(self._tiles(), self._clusters()):
             whole = Choice(tile, cluster, 1, finish)
-            idle = self.clusters(whole) // self.tiles(whole) if len(self.depths) == 1 else 1
+            idle = self.clusters(whole) // self.tiles(whole) if self.may_split else 1
             most = min(idle, self.depth // (4 * tile[2]))
             if cluster != (1, 1) and not options.cluster:  # Measured: with a split, it only costs.
                 most = 1
@@ -126,9 +141,13 @@ class _Model:
         options, flaw = self.options, self.footprint.flaw
         rows, columns = (
             [side for side in choices if side < length + min(choices)]
-            for choices, length in zip((ROWS, COLUMNS), self.sides, strict=True)
+            for choices, length in zip((ROWS, self.tile_columns), self.sides, strict=True)
         )
-        tiles = [options.tile] if options.tile else list(itertools.product(rows, columns, DEPTHS))
+        tiles = (
+            [options.tile]
+            if options.tile
+            else [*itertools.product(rows, columns, self.tile_depths)]
+        )
         if self.is_heavy and not options.tile:
             roomy = [t for t in tiles if self.footprint.accumulators(t) <= ROOMY]
             tiles = roomy or tiles
@@ -173,7 +192,11 @@ class _Model:
         read = sum(self.sides[operand.across] for operand in footprint.operands) * self.depth
         blocks = self.tiles(choice) * max(choice.cluster)
         tiled = sum(choice.tile[x.across] for x in footprint.operands)
-        streaming = 2 * (self.batch * read + REREAD * blocks * tiled * self.depth) / DEVICE_BYTES
+        streaming = (
+            footprint.size
+            * (self.batch * read + REREAD * blocks * tiled * self.depth)
+            / DEVICE_BYTES
+        )
         total: float = (working**8 + streaming**8) ** (1 / 8) + START + storing
         total += CLUSTER_START * (choice.cluster != (1, 1))
         if parts == 1:
@@ -196,7 +219,7 @@ class _Model:
         """The cycles of one tile of K."""
         (m, n, k), operands = choice.tile, self.footprint.operands
         # One wgmma is bound by the tensor cores, or by reading its operands from shared memory.
-        count = self.footprint.matmuls * (m // MMA_M) * (2 * k // DEPTH_BYTES)
+        count = self.footprint.matmuls * (m // MMA_M) * (self.footprint.size * k // DEPTH_BYTES)
         reading = count * (MMA_M + n) / 4
         multiply = max(count * n / 2, reading)
         load = sum(self._load(choice, operand) for operand in operands if operand.boxed)
@@ -207,8 +230,9 @@ class _Model:
 
     def _load(self, choice: Choice, operand: Operand) -> float:
         side, k = choice.tile[operand.across], choice.tile[2]
-        span = 2 * math.gcd(k if operand.along_k else side, LINE // 2)
+        size = self.footprint.size
+        span = math.gcd(size * (k if operand.along_k else side), LINE)
         lines = 1 + max(span - operand.alignment, 0) / LINE
         inside = min(self.sides[operand.across] / side, 1)
         each = inside * lines * LINE_CYCLES + (1 - inside) * ZERO_CYCLES
-        return 2 * side * k / span * each / choice.cluster[not operand.across]
+        return size * side * k / span * each / choice.cluster[not operand.across]

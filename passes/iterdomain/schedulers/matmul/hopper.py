@@ -40,8 +40,20 @@ class _Hopper:
             self._load(product, operand)
         loops = Tiles(product)
         warpgroup, rows = loops.cut(grid.m, self.plan.tile[0] // self.plan.warpgroups)
-        loops.nest(grid.outer, [(step, "serial"), *grid.place, (warpgroup, "TIDz")])
+        own: list[Bound] = [*grid.place, (warpgroup, "TIDz")]
+        if self.problem.promotes:
+            partial = Tiles(product.rfactor([loops.position(k)], factor_out=True))
+            self._promote(loops, step, own, rows)
+            loops = partial
+            loops.nest([*grid.outer, (step, "serial")], own)
+        else:
+            loops.nest(grid.outer, [(step, "serial"), *own])
         loops.put_last(rows, grid.n, k).use_tensor_cores(self.instruction.name)
+
+    def _promote(self, total: Tiles, step: Var, own: list[Bound], rows: Var) -> None:
+        """Adds up the sums of the tiles of K, each times its scales."""
+        total.nest(self.grid.outer, [(step, "serial"), *own])
+        total.put_last(rows, self.grid.n).hold_as_accumulator(self.instruction.name)
 
     def _load(self, product: Stage, operand: Value) -> None:
         problem, grid, plan = self.problem, self.grid, self.plan

@@ -24,6 +24,7 @@ class MatmulOptions:
     finish    how they add up: "serial", taking turns in one workspace, or in a second "launch"
     cluster   how many blocks along M and N share their loads: (1, 1), (2, 1) or (1, 2)
     store     "tma", through shared memory wherever TMA can address an output, or "direct"
+    tf32      whether float32 operands may go to the tensor cores, which read 10 bits of a fraction
 
     `instruction` is "wgmma" or "mma"; only the first has clusters and stores by TMA. Only `split_k`
     and `finish` apply to a matmul that does not run on tensor cores.
@@ -36,6 +37,7 @@ class MatmulOptions:
     cluster: tuple[int, int] | None = None
     finish: str | None = None
     instruction: str | None = None
+    tf32: bool = False
 
     def __post_init__(self) -> None:
         for name in ("tile", "cluster"):

@@ -80,7 +80,7 @@ def _operand(problem: Problem, value: Value, stage: Stage) -> Operand:
     side = problem.side(value)
     along_k = problem.major(value, stage) != side
     pitch = stride_along(value, side if along_k else depth(stage))
-    alignment = math.gcd(2 * estimate(pitch), LINE) if pitch is not None else 2
+    alignment = math.gcd(value.dtype.size * (1 if pitch is None else estimate(pitch)), LINE)
     return Operand(side == problem.columns, problem.is_boxed(value, stage), along_k, alignment)
 
 
@@ -91,6 +91,10 @@ class Footprint:
         self.limit = problem.schedule.target.shared
         self.matmuls = sum(len(stage.values) for stage in problem.products)
         self.operands = [_operand(problem, x, s) for s in problem.products for x in operands(s)]
+        self.size = operands(problem.products[0])[0].dtype.size
+        """The bytes of an element of an operand."""
+        self.copies = 1 + problem.promotes
+        """How many times over the accumulators are held."""
         self.stores: Moves = {}
         self.loads: Moves = {}
         for stage in problem.epilogue:
@@ -106,11 +110,15 @@ class Footprint:
 
     def ring(self, tile: Tile, stages: int) -> int:
         """The bytes of the operands' tiles."""
-        return sum(2 * tile[x.across] * tile[2] * (stages if x.boxed else 1) for x in self.operands)
+        return (
+            self.size
+            * tile[2]
+            * sum(tile[x.across] * (stages if x.boxed else 1) for x in self.operands)
+        )
 
     def accumulators(self, tile: Tile) -> int:
         """How many each thread holds."""
-        return self.matmuls * tile[0] * tile[1] // (warpgroups(tile[0]) * WARPGROUP)
+        return self.copies * self.matmuls * tile[0] * tile[1] // (warpgroups(tile[0]) * WARPGROUP)
 
     def flaw(self, tile: Tile, stages: int) -> str:
         """Why such tiles do not fit, or ""."""

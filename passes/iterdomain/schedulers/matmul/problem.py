@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+from fuser.dialects.dtypes import F32, I8, DType
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import ONE, TRUE, ZERO, Expr, Var, divides, estimate, stride_of
 from fuser.dialects.iterdomain.stages import Loop
@@ -16,6 +17,8 @@ from fuser.passes.iterdomain.alignment import refine_axes, unify_axes
 from fuser.passes.iterdomain.schedule import Schedule, Stage
 from fuser.passes.iterdomain.values import Value
 
+PROMOTION = 128
+"""The most of K that fp8 tensor cores sum, before their sums move into float32."""
 Run = tuple[Var, ...]
 """Axes that are walked as one, outermost first. A view may have cut M, N or K into several."""
 
@@ -45,7 +48,7 @@ class Problem:
     first output's contiguous axes, if it has any. All other kept axes are the `batch`.
     """
 
-    def __init__(self, schedule: Schedule, family: str | None = None) -> None:
+    def __init__(self, schedule: Schedule, family: str | None = None, tf32: bool = False) -> None:
         if not accepts(schedule):  # A manual schedule gets its axes as the reshapes left them.
             for argument in schedule.arguments:
                 argument.domain = argument.keeps = argument.loops = ()
@@ -65,14 +68,21 @@ class Problem:
         left, right = self.products[0].values[0].args
         self.columns = self._longest_run(right, left, keeps)
         self.rows = self._longest_run(left, right, [a for a in keeps if a not in self.columns])
+        self.instruction: Product | None = None
         writes = [write for stage in self.epilogue for write in stage.writes]
         if writes and stride_along(writes[0], self.rows[-1:]) is ONE and size(self.rows) > 1:
             self.transpose()
         self.batch = tuple(a for a in keeps if a not in (*self.rows, *self.columns))
-        self.instruction = self.find_instruction(family)
+        self.instruction = self.find_instruction(family, tf32)
+        self.promotes = self.instruction is not None and _is_fp8(self.instruction.a.dtype)
+        """Whether each tile of K is summed by itself, and then added to the rest in float32."""
 
     def transpose(self) -> None:
         self.rows, self.columns = self.columns, self.rows
+        if self.instruction is not None:  # Its operands may differ in type.
+            self.instruction = self.find_instruction(
+                self.instruction.name.partition(".")[0], tf32=True
+            )
 
     def _longest_run(self, own: Value, other: Value, free: Sequence[Var]) -> Run:
         """The most of `free` that only `own` depends on, and steps through evenly."""
@@ -90,7 +100,7 @@ class Problem:
         sides = [run for run in (self.rows, self.columns) if not used.isdisjoint(run)]
         return sides[0] if len(sides) == 1 else ()
 
-    def find_instruction(self, family: str | None) -> Product | None:
+    def find_instruction(self, family: str | None, tf32: bool) -> Product | None:
         """The fastest tile instruction, of a `family` if that is given, that does all products."""
         types = set()
         for stage in self.products:
@@ -102,14 +112,45 @@ class Problem:
                 ):
                     return None
                 types.add(tuple(x.dtype for x in pair))
-        usable = (p for p in PRODUCTS.values() if p.runs_on(self.schedule.target))
-        fitting = (p for p in usable if types == {(p.a.dtype, p.b.dtype)} and p.a.dtype.size == 2)
-        return next((p for p in fitting if family in (None, p.name.partition(".")[0])), None)
+        sums = {dtype for stage in self.products for dtype in stage.dtypes}
+        for product in PRODUCTS.values():
+            fits = types == {(product.a.dtype, product.b.dtype)} and sums == {product.d}
+            if (
+                fits
+                and product.runs_on(self.schedule.target)
+                and family in (None, product.name.partition(".")[0])
+                and (self._allows_fp8(product) if _is_fp8(product.a.dtype) else not self.scales)
+                and (tf32 or product.a.dtype is not F32)
+            ):
+                return product
+        return None
+
+    @property
+    def scales(self) -> list[Value]:
+        """What the operands' elements are multiplied by."""
+        terms = (value for stage in self.products for value in stage.values)
+        return [scale for term in terms for arg in term.args for scale in _unscaled(arg)[1]]
+
+    def _allows_fp8(self, product: Product) -> bool:
+        """Its sums are coarse, so results must be too. A tile of K must have just one scale."""
+        results = [write.dtype for stage in self.epilogue for write in stage.writes]
+        blocks = [depth(stage) for stage in self.products] if self.scales else []
+        return (
+            bool(product.queue)
+            and all(dtype.size <= 2 for dtype in results)
+            and len({extent_of(run[-1]) for run in blocks}) <= 1
+            and all(len(run) <= 2 and _is_block(extent_of(run[-1]), product) for run in blocks)
+            and values.variables(self.scales).isdisjoint(run[-1] for run in blocks)
+        )
 
     def major(self, operand: Value, stage: Stage) -> Run:
-        """The operand's side, if its elements are adjacent along that; else its K."""
+        """The operand's side, if its elements are adjacent along that; else its K.
+
+        Tensor cores can transpose only elements of two bytes.
+        """
         side = self.side(operand)
-        return side if stride_along(operand, side[-1:]) is ONE else depth(stage)
+        along_side = operand.dtype.size == 2 and stride_along(operand, side[-1:]) is ONE
+        return side if along_side else depth(stage)
 
     def is_boxed(self, operand: Value, stage: Stage) -> bool:
         """Whether TMA can load tiles of this operand."""
@@ -189,8 +230,28 @@ def _or_zero(e: Expr | None) -> Expr:
     return ZERO if e is None else e
 
 
+def _is_fp8(dtype: DType) -> bool:
+    return dtype.is_narrow_float and dtype.size == 1
+
+
+def _is_block(extent: Expr, product: Product) -> bool:
+    return not extent.vars and extent.hi <= PROMOTION and extent.hi % product.k == 0
+
+
+def _unscaled(value: Value) -> tuple[Value, list[Value]]:
+    """The fp8 elements in a product of such and of scales, and those scales."""
+    for x, scale in itertools.permutations(value.args if value.detail == "mul" else (), 2):
+        inner, scales = _unscaled(x)
+        if inner.op == "cast" and _is_fp8(inner.args[0].dtype):
+            return inner, [*scales, scale]
+    return value, []
+
+
 def _uncast(value: Value) -> Value:
-    widens = value.op == "cast" and value.args[0].dtype.is_narrow_float
+    value = _unscaled(value)[0]
+    widens = value.op == "cast" and (
+        value.args[0].dtype.is_narrow_float or value.args[0].dtype is I8
+    )
     return value.args[0] if widens else value
 
 

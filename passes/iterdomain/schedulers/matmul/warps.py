@@ -28,6 +28,8 @@ PATCH = 64
 """The longest side of a warp's patch."""
 ACCUMULATORS = 128
 """The most that a thread holds."""
+RESIDENT_WARPS = 8
+"""A multiprocessor has registers for this many warps with full patches."""
 STAGES = 3
 RESERVED = 1024
 """Shared memory for a ticket, and the gaps that alignment leaves."""
@@ -51,7 +53,8 @@ def apply(problem: Problem, options: MatmulOptions) -> None:
     parts = options.split_k or _parts(problem, plan)
     finish = options.finish or ("serial" if options.split_k else "launch")
     grid = Grid(problem, plan.tile, parts, finish)
-    problem.schedule.set_resident(1)
+    room = problem.schedule.target.shared // _shared(problem, plan)
+    problem.schedule.set_resident(max(min(room, RESIDENT_WARPS // plan.warps), 1))
 
     def patch(loops: Tiles) -> tuple[Var, Var, Var]:
         """The warp, and the row and column in its patch."""
@@ -116,15 +119,18 @@ def _flaw(problem: Problem, plan: _Plan) -> str:
     each = sum(len(s.values) for s in problem.products) * plan.patch[0] * plan.patch[1] // WARP
     if each > ACCUMULATORS or plan.warps * each > 8 * ACCUMULATORS:
         return f"needs {each} registers for the accumulators of each thread of {plan.warps} warps"
-    needed = RESERVED + plan.stages * plan.tile[2] * sum(
+    needed, limit = _shared(problem, plan), problem.schedule.target.shared
+    if needed > limit:
+        return f"needs {needed} bytes of shared memory in {plan.stages} stages, of {limit}"
+    return ""
+
+
+def _shared(problem: Problem, plan: _Plan) -> int:
+    return RESERVED + plan.stages * plan.tile[2] * sum(
         plan.tile[problem.side(x) == problem.columns] * x.dtype.size
         for stage in problem.products
         for x in operands(stage)
     )
-    limit = problem.schedule.target.shared
-    if needed > limit:
-        return f"needs {needed} bytes of shared memory in {plan.stages} stages, of {limit}"
-    return ""
 
 
 def _parts(problem: Problem, plan: _Plan) -> int:
