@@ -9,7 +9,9 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from fuser.dialects.dtypes import I64
+from fuser.dialects.index import estimate
 from fuser.dialects.tensor import composite
+from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.tensor.interpreter import interpret
 from fuser.tracing import creation, indexing, trace
 from fuser.tracing.elementwise import apply
@@ -19,16 +21,17 @@ from fuser.tracing.promotion import (
     as_tracer,
     as_value,
     as_word,
+    common_dtype,
     dtype_from,
     loop_dtypes,
 )
-from fuser.tracing.session import ACTIVE, builder, conform
+from fuser.tracing.session import ACTIVE, builder, conform, spell
 from fuser.tracing.stand_in import call, implements
 from fuser.tracing.tracer import Tracer
 
 __all__ = [
-    "arange", "erf", "erfc", "erfinv", "full", "lgamma", "normal", "rsqrt", "sigmoid", "tag",
-    "take", "take_along_axis", "uniform", "zeros",
+    "arange", "erf", "erfc", "erfinv", "full", "grouped_matmul", "lgamma", "normal", "rsqrt",
+    "sigmoid", "tag", "take", "take_along_axis", "uniform", "zeros",
 ]  # fmt: skip
 
 _Parameters = ParamSpec("_Parameters")
@@ -133,6 +136,27 @@ def take(table: Any, indices: Any, axis: int | None = None) -> Any:
 def take_along_axis(table: Any, indices: Any, axis: int | None = -1) -> Any:
     """`np.take_along_axis`, also from a closed-over `table`. An index out of range gives 0."""
     return indexing.take_along_axis(table, as_tracer(indices), axis)
+
+
+@_op
+def grouped_matmul(x: Any, w: Any, ends: Any) -> Any:
+    """For x [M, K] and w [G, K, N]: `x[ends[g - 1] : ends[g]] @ w[g]` for each group g.
+
+    Rows past the last end give 0.
+    """
+    left, right, last = map(as_tracer, (x, w, ends))
+    dtype = common_dtype(left, right)
+    operands = [as_value(left, dtype), as_value(right, dtype), as_value(last, I64)]
+    rows, matrices, groups = shapes = [shape_of(operand) for operand in operands]
+    sizes = [tuple(map(estimate, shape)) for shape in shapes]
+    if [*map(len, sizes)] != [2, 3, 1] or sizes[1][:2] != (*sizes[2], sizes[0][1]):
+        raise ValueError(
+            f"it needs shapes [M, K], [G, K, N] and [G], not {', '.join(map(spell, shapes))}"
+        )
+    if last.dtype.kind not in "iu" or dtype.kind == "b":
+        raise TypeError(f"it needs numbers and integer ends, not {dtype.numpy} and {last.dtype}")
+    operands[1] = conform(operands[1], (*groups, rows[1], matrices[2]))
+    return Tracer(builder().cast(composite.grouped_matmul(builder(), *operands), dtype))
 
 
 @_op

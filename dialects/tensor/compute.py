@@ -154,7 +154,14 @@ class ScanOp(TensorOp):
         return [Array.of(source.shape, source.dtype).ir]
 
 
-class MatmulOp(TensorOp):
+class ProductOp(TensorOp):
+    """Sums products over the last axis of `left`."""
+
+    left = Operand("array")
+    right = Operand("array")
+
+
+class MatmulOp(ProductOp):
     """[..., m, k] times [..., k, n], with equal batch axes. Narrow floats give float32.
 
     The two kinds of fp8 may be mixed. One of int8 that `widens` gives int32.
@@ -162,8 +169,6 @@ class MatmulOp(TensorOp):
 
     name = "tensor.matmul"
     syntax = "$left, $right{ widens$widens}"
-    left = Operand("array")
-    right = Operand("array")
     widens = Prop(FLAG, False)
 
     def infer(self) -> Sequence[Attribute]:
@@ -175,6 +180,25 @@ class MatmulOp(TensorOp):
         self.check(a.shape[-1] is b.shape[-2], f"K is {a.shape[-1]} and {b.shape[-2]}")
         dtype = F32 if a.dtype.is_narrow_float else I32 if self.widens else a.dtype
         return [Array.of([*a.shape[:-1], b.shape[-1]], dtype).ir]
+
+
+class GroupedMatmulOp(ProductOp):
+    """Row i of [m, k] times matrix `groups[i]` of [g, k, n], or 0 where there is no such matrix.
+
+    `groups` must not decrease, since a tile of rows takes only those from its first to its last.
+    """
+
+    name = "tensor.grouped_matmul"
+    syntax = "$left, $right by $groups"
+    groups = Operand("array")
+
+    def infer(self) -> Sequence[Attribute]:
+        a, b, groups = map(array_of, self.operands)
+        self.check(a.dtype is b.dtype, f"cannot multiply {a.dtype} by {b.dtype}")
+        self.check((a.rank, b.rank) == (2, 3), "needs operands of rank 2 and 3")
+        self.check(a.shape[1] is b.shape[1], f"K is {a.shape[1]} and {b.shape[1]}")
+        self.check(groups.dtype is I64 and groups.shape == a.shape[:1], "needs an i64 for each row")
+        return [Array.of([a.shape[0], b.shape[2]], F32 if a.dtype.is_narrow_float else a.dtype).ir]
 
 
 class GatherOp(TensorOp):
@@ -211,5 +235,5 @@ class ScatterOp(TensorOp):
 
 OPS: list[type[Op]] = [
     ConstantOp, IotaOp, SizeOp, MapOp, CastOp, TagOp, ReduceOp, ScanOp, MatmulOp, GatherOp,
-    ScatterOp,
+    GroupedMatmulOp, ScatterOp,
 ]  # fmt: skip

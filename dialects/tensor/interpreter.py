@@ -170,6 +170,13 @@ class _Interpreter:
                 return np.asarray(ufunc.accumulate(operands[0], op.axis, dtype.numpy))
             case ops.MatmulOp():
                 return np.asarray(np.matmul(*(convert(x, dtype) for x in operands)))
+            case ops.GroupedMatmulOp():
+                left, right, groups = operands
+                result = np.zeros(shape, dtype.numpy)
+                for group, matrix in enumerate(right):
+                    rows = groups == group
+                    result[rows] = convert(left[rows], dtype) @ convert(matrix, dtype)
+                return result
             case ops.GatherOp():
                 source, *indices = operands
                 inside = _in_range(indices, source.shape)

@@ -63,7 +63,7 @@ def _terms(op: compute.TensorOp, symbols: Mapping[str, int]) -> int:
             axes = op.axes
         case compute.ScanOp():
             axes = (op.axis,)
-        case compute.MatmulOp():
+        case compute.ProductOp():
             axes = (-1,)
         case _:
             return 1

@@ -102,7 +102,7 @@ def _is_reshape(node: Node, roles: Roles) -> bool:
 
 
 def _factors(node: Node) -> tuple[Node, Node]:
-    *_, a, b = node.args
+    a, b = node.args[1:3] if node.target is aten.addmm.default else node.args[:2]
     assert isinstance(a, Node) and isinstance(b, Node)
     return a, b
 
@@ -110,6 +110,8 @@ def _factors(node: Node) -> tuple[Node, Node]:
 def _goes_to_fuser(products: Sequence[Node], spared: int, ops: int, options: Options) -> bool:
     if options.matmul != "auto":
         return options.matmul == "fuser"
+    if any(packet(node) is aten._grouped_mm for node in products):
+        return False
     matrices = [value(x) for node in products for x in (node, *_factors(node))]
     if not all(x.dtype in _HALVES and _is_aligned(x) for x in matrices):
         return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -44,7 +44,10 @@ class Options:
         known = [field.name for field in fields(Options)]
         for name in options.keys() - known:
             raise ArgumentError(f"fuser's options are {', '.join(known)}, not {name!r}")
-        return Options(**{"autotune": _AUTOTUNES[mode], **options})
+        chosen = Options(**{"autotune": _AUTOTUNES[mode], **options})
+        if torch.backends.cuda.matmul.fp32_precision != "tf32":  # Dynamo guards this setting.
+            return chosen
+        return replace(chosen, pipeline=(chosen.pipeline or Pipeline.default()).with_tf32())
 
     @property
     def device_type(self) -> str:

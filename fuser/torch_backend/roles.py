@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from fuser.dialects.errors import IRError
 from fuser.dialects.index import ZERO, Expr
 from fuser.runtime.memo import Memo
-from fuser.torch_backend import aot, chains
+from fuser.torch_backend import aot, chains, quantized
 from fuser.torch_backend.nodes import aten, mutated, op_name, packet, storage, tensors, value
 from fuser.torch_backend.options import Options
 from fuser.torch_backend.recipe import Sizes, describe, is_scalar, operands, translate
@@ -73,11 +73,8 @@ class Roles:
                 self.of[node], self.reasons[node] = Role.TORCH, str(refusal)
             is_view = self.of[node] is Role.VIEW
             self.root[node] = self.root[node.all_input_nodes[0]] if is_view else node
-        self.chains = [
-            chain.nodes
-            for chain in chains.find(graph, options)
-            if all(self.of[node] is not Role.TORCH for node in chain.nodes)
-        ]
+        found = [*(c.nodes for c in chains.find(graph, options)), *quantized.find(graph, options)]
+        self.chains = [nodes for nodes in found if Role.TORCH not in map(self.of.get, nodes)]
         """Nodes that must be in one region. Their products count as fused."""
         for node in (node for nodes in self.chains for node in nodes):
             self.of[node] = Role.FUSED if self.of[node] is Role.MATMUL else self.of[node]

@@ -27,7 +27,7 @@ from fuser.passes.iterdomain.launch import dimensions, launch_of
 from fuser.passes.iterdomain.stage import Stage
 
 Zeros = dict[Stage, set[SplitOp]]
-"""For each stage, the splits past whose end its buffer holds zeros."""
+"""For each stage, the splits past whose end its buffer holds zeros, or sums that no one needs."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ def _guards(stage: Stage, launch: Launch, zeros: Zeros) -> list[Var]:
     harmless = {split for split in uneven if _is_harmless(stage, split, zeros)}
     filled = {split for split in uneven if guards.fills(stage, split.axis)}
     zeros[stage] = filled | harmless if stage.is_copy or guards.is_operand(stage) else set()
+    if stage.reducers:  # Past the end of a kept axis, only other such sums read it.
+        zeros[stage] = {split for split in harmless if split.axis in stage.kept_axes}
     tested = [split for split in uneven if split not in harmless]
     # If i = outer * f + inner is in range, so is outer; unless one test fills and the other skips.
     # An outer axis of extent 1 is folded out of i, so i says nothing about it.
@@ -74,6 +76,8 @@ def _is_harmless(stage: Stage, split: SplitOp, zeros: Zeros) -> bool:
         if read.stage not in zeros or not guards.reads_own_point(read):
             return False
         unrelated = sources.isdisjoint(read.stage.keeps)
+        if read.stage.reducers and not (is_kept and stage.reducers):
+            return False
         if split not in zeros[read.stage] and not (unrelated and is_kept and stage.reducers):
             return False
     return True

@@ -25,7 +25,7 @@ from fuser.dialects.errors import IRError
 from fuser.dialects.index import ONE, ZERO, Expr, Var, all_of
 from fuser.dialects.op import Op, ops_in
 from fuser.dialects.target import Target, target_of
-from fuser.dialects.tensor.compute import MatmulOp, ReduceOp, TagOp
+from fuser.dialects.tensor.compute import GroupedMatmulOp, ProductOp, ReduceOp, TagOp
 from fuser.dialects.tensor.host import KernelOp, WriteOp
 from fuser.dialects.types import array_of, dtype_of
 from fuser.passes.iterdomain import values
@@ -76,7 +76,7 @@ class _Stages:
                 self._write(op)
             elif isinstance(op, ReduceOp):
                 self._reduce(op)
-            elif isinstance(op, MatmulOp):
+            elif isinstance(op, ProductOp):
                 self._matmul(op)
             elif isinstance(op, TagOp) and not refine:
                 at = self._axes(op, array_of(op.source).shape)
@@ -120,14 +120,20 @@ class _Stages:
         stage.reducers = (op.reducer,)
         self._keep(op, stage, [axis for place, axis in enumerate(at) if place not in op.axes])
 
-    def _matmul(self, op: MatmulOp) -> None:
+    def _matmul(self, op: ProductOp) -> None:
         at = self._axes(op, [*op.array.shape, array_of(op.left).shape[-1]])
         *batch, m, n, k = at
 
         def operand(value: SSAValue, index: Sequence[Expr]) -> Value:
             return values.cast(self.elements.at(value, [*batch, *index]), dtype_of(op.result))
 
-        product = values.apply("mul", operand(op.left, [m, k]), operand(op.right, [k, n]))
+        if isinstance(op, GroupedMatmulOp):
+            group = self.elements.at(op.groups, [m])
+            index, inside = self.elements.locate([group], array_of(op.right).shape[:1])
+            right = values.cast(self.elements.at(op.right, [*index, k, n], inside), op.array.dtype)
+        else:
+            right = operand(op.right, [k, n])
+        product = values.apply("mul", operand(op.left, [m, k]), right)
         stage = self._stage(op, "matmul", at, [product])
         stage.reducers, stage.matmul = ("sum",), all(axis is not ZERO for axis in (m, n, k))
         stage.matmul |= bool(stage.producers) and ZERO not in (n, k) and self.refine

@@ -6,7 +6,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from fuser.dialects.op import Op, ops_in
-from fuser.dialects.tensor.compute import CastOp, MapOp, MatmulOp, ReduceOp, TagOp
+from fuser.dialects.tensor.compute import CastOp, MapOp, ProductOp, ReduceOp, TagOp
 from fuser.dialects.tensor.views import ViewOp
 from fuser.passes.tensor.graph import literal, programs
 
@@ -28,7 +28,7 @@ def sensitive_values(module: ModuleOp, relative: bool = False) -> set[SSAValue]:
     signed: set[SSAValue] = set()
     for function in programs(module):
         for op in reversed(ops_in(function.body)):
-            if isinstance(op, MatmulOp):
+            if isinstance(op, ProductOp):
                 continue
             gives_sign = not signed.isdisjoint(op.results)
             if not found.isdisjoint(op.results) or (gives_sign and not _is_proportional(op)):

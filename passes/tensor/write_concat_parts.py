@@ -20,7 +20,7 @@ from xdsl.passes import ModulePass
 from fuser.dialects.index import estimate, expr
 from fuser.dialects.op import ops_in, walk
 from fuser.dialects.tensor.builder import Builder, shape_of
-from fuser.dialects.tensor.compute import CastOp, MatmulOp, ReduceOp
+from fuser.dialects.tensor.compute import CastOp, ProductOp, ReduceOp
 from fuser.dialects.tensor.host import KernelOp, WriteOp
 from fuser.dialects.tensor.views import ConcatOp, PermuteOp, ReshapeOp, ViewOp
 from fuser.dialects.types import Array, array_of
@@ -39,7 +39,7 @@ class WriteConcatParts(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in walk(op, KernelOp):
             ops = ops_in(kernel.body)
-            if not any(isinstance(inner, ReduceOp | MatmulOp) for inner in ops):
+            if not any(isinstance(inner, ReduceOp | ProductOp) for inner in ops):
                 for inner in ops:
                     if isinstance(inner, WriteOp) and not inner.indices:
                         _split(inner)

@@ -1,4 +1,4 @@
-"""Rules for reductions, scans and matrix products. Half types accumulate in float32."""
+"""Rules for reductions and scans. Half types accumulate in float32."""
 
 from __future__ import annotations
 
@@ -93,23 +93,3 @@ def _var(at: Site, x: SSAValue, *args: Any, **kwargs: Any) -> SSAValue:
 @rule(Kind.OTHER, operator.getitem)
 def _part(at: Site, parts: Sequence[SSAValue], position: int) -> SSAValue:
     return parts[position]
-
-
-@rule(Kind.MATMUL, aten.mm.default, aten.bmm.default)
-def _matmul(at: Site, x: SSAValue, y: SSAValue) -> SSAValue:
-    return at.b.matmul(x, y)
-
-
-@rule(Kind.MATMUL, aten.addmm.default)
-def _addmm(
-    at: Site, bias: SSAValue, x: SSAValue, y: SSAValue, beta: Operand = 1, alpha: Operand = 1
-) -> SSAValue:
-    def scaled(term: SSAValue, factor: Operand) -> SSAValue:
-        return term if factor == 1 else at.b.map("mul", term, at.wide(factor))
-
-    if not all(isinstance(factor, int | float) for factor in (alpha, beta)):
-        raise Unsupported("a factor that may be 0 in some calls, which would hide NaNs")
-    if alpha == 0:
-        return at.wide(0) if beta == 0 else scaled(at.wide(bias), beta)
-    result = scaled(at.b.matmul(x, y), alpha)
-    return result if beta == 0 else at.b.map("add", result, scaled(at.wide(bias), beta))

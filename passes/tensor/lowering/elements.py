@@ -33,9 +33,9 @@ class Elements:
         self._binds: dict[Var, Value] = {}
         self._variables: dict[tuple[Value, int, int], Var] = {}
 
-    def at(self, value: SSAValue, index: Sequence[Expr]) -> Value:
+    def at(self, value: SSAValue, index: Sequence[Expr], mask: Expr = TRUE) -> Value:
         """The element. A stack of generators stands for recursion, since a chain may be long."""
-        first: Request = (value, tuple(index), TRUE)
+        first: Request = (value, tuple(index), mask)
         stack = [(first, self._element(*first))]
         answer: Value | None = None
         while stack:

@@ -14,6 +14,7 @@ from fuser.dialects.tensor.compute import (
     CastOp,
     GatherOp,
     MatmulOp,
+    ProductOp,
     ReduceOp,
     ScatterOp,
     TagOp,
@@ -78,12 +79,12 @@ class _Cutter:
                 self.stored.add(op.result)
 
     def _cut_required(self, op: TensorOp) -> None:
-        if isinstance(op, ReduceOp | MatmulOp | ScatterOp):
+        if isinstance(op, ReduceOp | ProductOp | ScatterOp):
             used = (result for result in op.results if result.first_use is not None)
             self.stored.update(result for result in used if result not in self.scores)
         if isinstance(op, MatmulOp) and (scaled := block_scaled(op)):
             self._cut_scaled(op, scaled)
-        elif isinstance(op, MatmulOp):
+        elif isinstance(op, ProductOp):
             in_chain = not self.scores.isdisjoint((op.result, *op.operands))
             for operand in (x for x in op.operands if x not in self.scores):
                 (self._cut_below_views if in_chain else self._cut_operand)(operand)
@@ -185,7 +186,7 @@ class _Cutter:
         follows = follows and not self.accumulators.isdisjoint(op.operands)
         if follows and isinstance(op, CastOp) and op.dtype.size < dtype_of(op.source).size:
             return True
-        if isinstance(op, MatmulOp) or (follows and op.result not in self.stored):
+        if isinstance(op, ProductOp) or (follows and op.result not in self.stored):
             self.accumulators.add(op.result)
         return False
 

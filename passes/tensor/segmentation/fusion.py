@@ -8,10 +8,9 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
-from fuser.dialects.tensor.compute import MatmulOp
-from fuser.dialects.tensor.views import ViewOp
+from fuser.dialects.tensor.compute import ProductOp
 from fuser.passes.tensor.graph import size_in_bytes
 from fuser.passes.tensor.segmentation.cost import ARRAY_SIZE, LAUNCH, MAX_SIZE, measure, time
 from fuser.passes.tensor.segmentation.in_place import reads_in_step
@@ -158,13 +157,16 @@ class _Fusion:
 
 
 def _matmul_inputs(group: Group) -> set[SSAValue]:
-    """The stored values that the matmuls of `group` read."""
-    found = set()
-    for op in group.ops:
-        for value in op.operands if isinstance(op, MatmulOp) else ():
-            while value not in group.reads and isinstance(value.owner, ViewOp):
-                value = value.owner.source
+    """What the matmuls of `group` read, down to the stored values."""
+    found: set[SSAValue] = set()
+    pending = [x for op in group.ops if isinstance(op, ProductOp) for x in op.operands]
+    while pending:
+        value = pending.pop()
+        if value in group.reads or isinstance(value.owner, ProductOp):
             found.add(value)
+        elif value not in found and isinstance(value.owner, Operation):
+            found.add(value)
+            pending += value.owner.operands
     return found
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from fuser.dialects.tensor.compute import MatmulOp, ReduceOp
+from fuser.dialects.tensor.compute import ProductOp, ReduceOp
 from fuser.dialects.types import array_of
 from fuser.passes.tensor.segmentation.classify import fits
 from fuser.passes.tensor.segmentation.plan import Group, Plan
@@ -29,17 +29,17 @@ class Legality:
 
 
 def is_pointwise(group: Group) -> bool:
-    return not any(isinstance(op, ReduceOp | MatmulOp) for op in group.ops)
+    return not any(isinstance(op, ReduceOp | ProductOp) for op in group.ops)
 
 
 def is_chain(group: Group) -> bool:
     """Whether it has a product whose result never leaves it."""
-    return any(isinstance(op, MatmulOp) and op.result not in group.owned for op in group.ops)
+    return any(isinstance(op, ProductOp) and op.result not in group.owned for op in group.ops)
 
 
 def may_share_domain(groups: Sequence[Group]) -> bool:
     """A quick test that `allows` implies: all reductions, or all matmuls, are of one size."""
-    ops = [op for group in groups for op in group.ops if isinstance(op, ReduceOp | MatmulOp)]
+    ops = [op for group in groups for op in group.ops if isinstance(op, ReduceOp | ProductOp)]
     if any(is_chain(group) for group in groups):
         return all(is_chain(group) or is_pointwise(group) for group in groups)
     return len({(op.name, array_of(op.operands[0]).size) for op in ops}) <= 1

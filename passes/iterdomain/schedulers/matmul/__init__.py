@@ -23,8 +23,8 @@ class MatmulSchedule(MatmulOptions):
             raise ScheduleError(
                 f"MatmulSchedule: split_k needs one K, and these matmuls have {lengths}"
             )
-        if (self.split_k or 1) > 1 and problem.instruction and problem.scales:
-            raise ScheduleError("MatmulSchedule: split_k cannot cut a K whose blocks have scales")
+        if (self.split_k or 1) > 1 and not problem.may_split:
+            raise ScheduleError("MatmulSchedule: split_k does not work with groups or block scales")
         if problem.instruction is None:
             self._warn_of(
                 ("tile", "stages", "cluster", "store", "instruction"),

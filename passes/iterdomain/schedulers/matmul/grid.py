@@ -57,7 +57,17 @@ class Grid:
             many = number.hi >= clusters
             wave, block = loops.cut(number, clusters if many else 1, inner=many)
             self.outer = [(block, "BIDx"), (wave, "serial")]
-        self.schedule.transform_like(first, [*others, *self.epilogue])
+        self.inside = list(self.outer)
+        """The loops around a whole product."""
+        self.choices: list[Stage] = []
+        """Stages that sum over the last loop of `inside`, and lie as the accumulators do."""
+        if groups := problem.groups:
+            side = values.variables([groups.of_row]).isdisjoint(problem.rows)
+            run = (problem.rows, problem.columns)[side]
+            groups.confine(run, self._numbers[run], tile[side] * cluster[side])
+            self.inside.append((groups.axis, "serial"))
+            self.choices.append(groups.chosen)
+        self.schedule.transform_like(first, [*others, *self.choices, *self.epilogue])
         self.steps = {first: first_steps} | {s: self._cut_depth(s, tile[2], 1) for s in others}
         """For each product, the loop over tiles of K, and the axis of one tile."""
 
@@ -72,6 +82,8 @@ class Grid:
         Of a side that the value does not run along, it takes on just the number of the tile.
         """
         used, domain = values.variables([value]), [*self.problem.batch]
+        if self.problem.groups and readers[0] in self.products:
+            domain.append(self.problem.groups.axis)
         for run, number in self._numbers.items():
             domain += [number] if used.isdisjoint(run) else run
         if not used.isdisjoint(summed := depth(readers[0])):

@@ -78,7 +78,12 @@ class Choice(NamedTuple):
 def choose(problem: Problem, options: MatmulOptions) -> Plan:
     """The plan that the model finds fastest. It may first transpose the problem."""
     model = _Model(problem, options)
-    if options.tile is None and options.cluster is None and size(problem.rows) < FEW_ROWS:
+    if (
+        options.tile is None
+        and options.cluster is None
+        and size(problem.rows) < FEW_ROWS
+        and not problem.groups
+    ):
         problem.transpose()
         other = _Model(problem, options)
         if other.cycles(other.best) < model.cycles(model.best):
@@ -105,7 +110,8 @@ class _Model:
         self.is_heavy = len(values.postorder(results)) > LIGHT_EPILOGUE
         self.tile_depths = [count // self.footprint.size for count in DEPTHS]
         self.tile_columns: Sequence[int] = COLUMNS
-        self.may_split = len(self.depths) == 1 and not problem.scales
+        self.may_split = problem.may_split
+        self.groups = size((problem.groups.axis,)) if problem.groups else 1
         if problem.scales:  # A tile has one scale of a block of columns, if it lies inside that.
             self.tile_depths = [size(depth(problem.products[0])[-1:])]
             if len(problem.columns) > 1:
@@ -184,7 +190,8 @@ class _Model:
         if (key := (choice.tile, parts == 1)) not in self.shares:
             self.shares[key] = self._stages_and_storing(choice)
         stages, storing = self.shares[key]
-        steps = ceil_div(ceil_div(self.depth, k), parts)
+        passes = 1 + (min(self.groups, self.sides[0]) - 1) / ceil_div(self.sides[0], choice.tile[0])
+        steps = ceil_div(ceil_div(self.depth, k), parts) * passes
         work = self.tiles(choice) * parts / self.clusters(choice)
         waves = math.ceil(work)
         working = waves * steps * self._step(choice, stages) + (waves - 1) * storing

@@ -24,6 +24,8 @@ def apply(problem: Problem, plan: Plan) -> None:
             hopper.prefetch(access, slots)
     for stage in hopper.grid.epilogue:
         hopper.finish(stage)
+    for stage in hopper.grid.choices:
+        hopper.choose(stage)
     for stage in hopper.grid.products:
         hopper.multiply(stage)
 
@@ -43,17 +45,19 @@ class _Hopper:
         own: list[Bound] = [*grid.place, (warpgroup, "TIDz")]
         if self.problem.promotes:
             partial = Tiles(product.rfactor([loops.position(k)], factor_out=True))
-            self._promote(loops, step, own, rows)
+            loops.nest(grid.inside, [(step, "serial"), *own])
+            loops.put_last(rows, grid.n).hold_as_accumulator(self.instruction.name)
             loops = partial
-            loops.nest([*grid.outer, (step, "serial")], own)
+            loops.nest([*grid.inside, (step, "serial")], own)
         else:
-            loops.nest(grid.outer, [(step, "serial"), *own])
+            loops.nest(grid.inside, [(step, "serial"), *own])
         loops.put_last(rows, grid.n, k).use_tensor_cores(self.instruction.name)
 
-    def _promote(self, total: Tiles, step: Var, own: list[Bound], rows: Var) -> None:
-        """Adds up the sums of the tiles of K, each times its scales."""
-        total.nest(self.grid.outer, [(step, "serial"), *own])
-        total.put_last(rows, self.grid.n).hold_as_accumulator(self.instruction.name)
+    def choose(self, stage: Stage) -> None:
+        grid, loops = self.grid, Tiles(stage)
+        warpgroup, rows = loops.cut(grid.m, self.plan.tile[0] // self.plan.warpgroups)
+        loops.nest(grid.outer, [grid.inside[-1], *grid.place, (warpgroup, "TIDz")])
+        loops.put_last(rows, grid.n).hold_as_accumulator(self.instruction.name)
 
     def _load(self, product: Stage, operand: Value) -> None:
         problem, grid, plan = self.problem, self.grid, self.plan
@@ -66,7 +70,7 @@ class _Hopper:
             own = by_threads(tile, self.instruction, plan.warpgroups, width)
         elif plan.stages > 1:
             tile.stage.circular_buffer(plan.stages, warp_specialized=True)
-        tile.nest([*grid.outer, (grid.steps[product][0], "serial")], [*grid.place, *own])
+        tile.nest([*grid.inside, (grid.steps[product][0], "serial")], [*grid.place, *own])
 
     def finish(self, stage: Stage) -> None:
         """Schedules a stage of the epilogue, and its store."""

@@ -93,7 +93,7 @@ class Footprint:
         self.operands = [_operand(problem, x, s) for s in problem.products for x in operands(s)]
         self.size = operands(problem.products[0])[0].dtype.size
         """The bytes of an element of an operand."""
-        self.copies = 1 + problem.promotes
+        self.copies = 1 + problem.promotes + bool(problem.groups)
         """How many times over the accumulators are held."""
         self.stores: Moves = {}
         self.loads: Moves = {}

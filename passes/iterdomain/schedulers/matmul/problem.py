@@ -15,6 +15,7 @@ from fuser.dialects.kernel.instructions import PRODUCTS, Product
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.alignment import refine_axes, unify_axes
 from fuser.passes.iterdomain.schedule import Schedule, Stage
+from fuser.passes.iterdomain.schedulers.matmul.groups import loop_over_groups
 from fuser.passes.iterdomain.values import Value
 
 PROMOTION = 128
@@ -49,7 +50,9 @@ class Problem:
     """
 
     def __init__(self, schedule: Schedule, family: str | None = None, tf32: bool = False) -> None:
-        if not accepts(schedule):  # A manual schedule gets its axes as the reshapes left them.
+        terms = (v for stage in schedule.stages if stage.matmul for v in stage.values)
+        is_scaled = any(_unscaled(arg)[1] for term in terms for arg in term.args)
+        if is_scaled or not accepts(schedule):  # A manual schedule gets its axes uncut.
             for argument in schedule.arguments:
                 argument.domain = argument.keeps = argument.loops = ()
             refine_axes(schedule)
@@ -65,6 +68,7 @@ class Problem:
         self.products = _fuse_alike(schedule)
         self.epilogue = [stage for stage in schedule.stages if not stage.matmul]
         keeps = self.products[0].keeps
+        self.groups = loop_over_groups(self.products[0]) if len(self.products) == 1 else None
         left, right = self.products[0].values[0].args
         self.columns = self._longest_run(right, left, keeps)
         self.rows = self._longest_run(left, right, [a for a in keeps if a not in self.columns])
@@ -76,6 +80,11 @@ class Problem:
         self.instruction = self.find_instruction(family, tf32)
         self.promotes = self.instruction is not None and _is_fp8(self.instruction.a.dtype)
         """Whether each tile of K is summed by itself, and then added to the rest in float32."""
+
+    @property
+    def may_split(self) -> bool:
+        """Whether blocks can share the K of a tile."""
+        return len(self.products) == 1 and not self.groups and not (self.promotes and self.scales)
 
     def transpose(self) -> None:
         self.rows, self.columns = self.columns, self.rows

@@ -48,7 +48,7 @@ def apply(problem: Problem, options: MatmulOptions) -> None:
 
     for product in grid.products:
         step, k = grid.steps[product]
-        steps: list[Bound] = [*grid.outer, (step, "serial")]
+        steps: list[Bound] = [*grid.inside, (step, "serial")]
         for operand in operands(product):
             if problem.side(operand):
                 shared = grid.cache([product], operand)
@@ -59,7 +59,10 @@ def apply(problem: Problem, options: MatmulOptions) -> None:
                     held.nest([*steps, (k, "unroll")], [*own, (last, "vectorize")])
                 _load(grid, shared, operand, product, steps)
         own, last = spread(loops := Tiles(product))
-        loops.nest(grid.outer, [(step, "serial"), (k, "unroll"), *own, (last, "unroll")])
+        loops.nest(grid.inside, [(step, "serial"), (k, "unroll"), *own, (last, "unroll")])
+    for loops in map(Tiles, grid.choices):
+        own, last = spread(loops)
+        loops.nest(grid.outer, [grid.inside[-1], *own, (last, "unroll")])
     for loops in map(Tiles, grid.epilogue):
         own, last = spread(loops)
         loops.nest(grid.outer, [*own, (last, "vectorize")])
@@ -84,6 +87,7 @@ def _load(grid: Grid, cache: Tiles, operand: Value, product: Stage, steps: list[
 def _patch(problem: Problem) -> tuple[int, int]:
     """The largest patch that fits the registers, but for a small matrix or too few tiles."""
     each = sum(dtype.size for stage in problem.products for dtype in stage.dtypes)
+    each *= 1 + bool(problem.groups)
     lengths = size(problem.rows), size(problem.columns)
     patch = [next((p for p in (1, 2, 4) if SIDE * p >= length), 8) for length in lengths]
     while max(patch) > 1 and (
@@ -103,7 +107,7 @@ def _tiles(problem: Problem, patch: list[int] | tuple[int, int]) -> int:
 
 
 def _parts(problem: Problem, patch: tuple[int, int]) -> int:
-    if len(problem.products) > 1:
+    if not problem.may_split:
         return 1
     idle = 2 * problem.schedule.target.multiprocessors // _tiles(problem, patch)
     return max(min(idle, size(depth(problem.products[0])) // MIN_SLICE, 64), 1)

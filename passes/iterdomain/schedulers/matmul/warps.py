@@ -61,9 +61,9 @@ def apply(problem: Problem, options: MatmulOptions) -> None:
         (down, row), (across, column) = map(loops.cut, (grid.m, grid.n), plan.patch)
         return loops.join(down, across), row, column
 
-    for loops in map(Tiles, grid.epilogue):
+    for loops in map(Tiles, (*grid.choices, *grid.epilogue)):
         warp, row, column = patch(loops)
-        loops.nest(grid.outer, [*grid.place, (warp, "TIDz")])
+        loops.nest(grid.outer, [*grid.inside[len(grid.outer) :], *grid.place, (warp, "TIDz")])
         loops.put_last(row, column).hold_as_accumulator(instruction.name)
     for product in grid.products:
         step, k = grid.steps[product]
@@ -72,11 +72,11 @@ def apply(problem: Problem, options: MatmulOptions) -> None:
             is_async = aligned >= WORD and operand.op == "read"
             tile = grid.operand_tile(product, operand, "cp.async" if is_async else None)
             own = by_threads(tile, instruction, plan.warps, max(aligned // operand.dtype.size, 1))
-            tile.nest([*grid.outer, (step, "serial")], [*grid.place, *own])
+            tile.nest([*grid.inside, (step, "serial")], [*grid.place, *own])
             if is_async and plan.stages > 1:
                 tile.stage.circular_buffer(plan.stages)
         warp, row, column = patch(loops := Tiles(product))
-        loops.nest(grid.outer, [(step, "serial"), *grid.place, (warp, "TIDz")])
+        loops.nest(grid.inside, [(step, "serial"), *grid.place, (warp, "TIDz")])
         loops.put_last(row, column, k).use_tensor_cores(instruction.name)
 
 
@@ -117,6 +117,7 @@ def _patch(tile: tuple[int, int, int]) -> tuple[int, int]:
 def _flaw(problem: Problem, plan: _Plan) -> str:
     """Why such tiles do not fit, or ""."""
     each = sum(len(s.values) for s in problem.products) * plan.patch[0] * plan.patch[1] // WARP
+    each *= 1 + bool(problem.groups)
     if each > ACCUMULATORS or plan.warps * each > 8 * ACCUMULATORS:
         return f"needs {each} registers for the accumulators of each thread of {plan.warps} warps"
     needed, limit = _shared(problem, plan), problem.schedule.target.shared
@@ -134,7 +135,7 @@ def _shared(problem: Problem, plan: _Plan) -> int:
 
 
 def _parts(problem: Problem, plan: _Plan) -> int:
-    if len(problem.products) > 1:
+    if not problem.may_split:
         return 1
     idle = 2 * problem.schedule.target.multiprocessors // _tiles(problem, plan.tile)
     steps = size(depth(problem.products[0])) // plan.tile[2]
