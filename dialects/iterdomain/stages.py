@@ -172,8 +172,17 @@ class StageOp(Op):
             # A stage may keep a derived axis, which its reader then derives too.
             shared = source.keeps if isinstance(source, StageOp) else ()
             for v in (v for e in op.exprs() if e not in shared for v in e.vars):
-                op.check(v in known or v.hint is not None, f"`{v}` is not in the stage's domain")
+                is_known = v in known or v.hint is not None or v in self._derived_axes()
+                op.check(is_known, f"`{v}` is not in the stage's domain")
             known.update(op.declares())
+
+    def _derived_axes(self) -> set[Var]:
+        """The axes on the way from the domain to the loops, such as the number of a tile."""
+        found = {loop.axis for loop in self.loops}
+        for op in reversed([*self.parent.ops] if self.parent else []):
+            if isinstance(op, Transform) and found.issuperset(op.outputs):
+                found.update(op.inputs)
+        return found
 
 
 class BodyOp(Op):

@@ -282,7 +282,7 @@ class Stage:
         early = self._move_body(f"{self.label}_partial", keeps)
         self.domain, self.loops = keeps, loops
         if factor_out and set(self.reducers) == {"sum"}:
-            parts = [values.factored(term, set(keeps)) for term in early.values]
+            parts = [values.factored(term, early.kept_axes) for term in early.values]
             if all(rest is not None for rest, _ in parts):
                 early.values = [rest for rest, _ in parts if rest is not None]
                 pairs = zip(self.values, parts, strict=True)

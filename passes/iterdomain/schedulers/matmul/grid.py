@@ -86,7 +86,10 @@ class Grid:
             domain.append(self.problem.groups.axis)
         for run, number in self._numbers.items():
             domain += [number] if used.isdisjoint(run) else run
-        if not used.isdisjoint(summed := depth(readers[0])):
+        summed = depth(readers[0])
+        if value in self.problem.scales and self.problem.promotes:
+            domain += summed[:-1]
+        elif not used.isdisjoint(summed):
             domain += summed
         (cache,) = self.schedule.cache_reads(readers, [value], "shared", domain)
         self.schedule.transform_like(readers[0], [cache])

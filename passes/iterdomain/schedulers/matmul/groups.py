@@ -28,15 +28,10 @@ class Groups:
     chosen: Stage
 
     def confine(self, rows: tuple[Var, ...], tile: Var, span: int) -> None:
-        """Lets the loop over groups skip those that a `tile` of `span` rows does not have."""
+        """Skips the groups that a `tile` of `span` rows does not have."""
         shape = [extent_of(axis) for axis in rows]
-        start = tile * span
-        first, last = (
-            self._at(
-                dict(zip(rows, unflatten(minimum(row, size_of(rows) - 1), shape), strict=True))
-            )
-            for row in (start, start + span - 1)
-        )
+        ends = (minimum(tile * span + row, size_of(rows) - 1) for row in (0, span - 1))
+        first, last = (self._at(dict(zip(rows, unflatten(e, shape), strict=True))) for e in ends)
         end = values.apply("add", last, values.constant(1, I64))
         self.chosen.values = [values.live(v, first, end, self.axis) for v in self.chosen.values]
 

@@ -18,6 +18,7 @@ from fuser.passes.iterdomain.schedulers.matmul.options import MatmulOptions
 from fuser.passes.iterdomain.schedulers.matmul.plan import (
     ENOUGH_STAGES,
     MMA_M,
+    SCALED_STRIP,
     Footprint,
     Moves,
     Operand,
@@ -56,6 +57,7 @@ IDLE = 0.12
 LATENCY = 1900
 STEP = 17
 """The gap between one warpgroup's batches of wgmma, which a second warpgroup fills."""
+PROMOTING = 150
 CLUSTER_STEP = 70
 CLUSTER_START = 2000
 START = 3300
@@ -95,7 +97,8 @@ def choose(problem: Problem, options: MatmulOptions) -> Plan:
     count, clusters = model.tiles(choice), model.clusters(choice)
     if not any(size_of(run).vars for run in (problem.batch, problem.rows, problem.columns)):
         clusters = ceil_div(count, ceil_div(count, clusters))  # As few as need no more waves.
-    return Plan(tile, stages, parts, finish, cluster, clusters * (parts == 1), strip, slots)
+    is_even = parts == 1 and not problem.groups  # Else the device balances the blocks better.
+    return Plan(tile, stages, parts, finish, cluster, clusters * is_even, strip, slots)
 
 
 class _Model:
@@ -110,13 +113,15 @@ class _Model:
         self.is_heavy = len(values.postorder(results)) > LIGHT_EPILOGUE
         self.tile_depths = [count // self.footprint.size for count in DEPTHS]
         self.tile_columns: Sequence[int] = COLUMNS
+        self.promotes = problem.promotes
         self.may_split = problem.may_split
         self.groups = size((problem.groups.axis,)) if problem.groups else 1
-        if problem.scales:  # A tile has one scale of a block of columns, if it lies inside that.
+        if problem.scales:  # Few scales serve a tile whose strips lie inside blocks of columns.
             self.tile_depths = [size(depth(problem.products[0])[-1:])]
             if len(problem.columns) > 1:
-                inside = [n for n in COLUMNS if size(problem.columns[-1:]) % n == 0]
-                self.tile_columns = inside or COLUMNS
+                self.tile_columns = [
+                    n for n in COLUMNS if math.gcd(n, SCALED_STRIP) in (n, SCALED_STRIP)
+                ]
         elif problem.promotes:
             self.tile_depths = [PROMOTION]
         if problem.promotes and options.tile and options.tile[2] != self.tile_depths[0]:
@@ -230,6 +235,8 @@ class _Model:
         reading = count * (MMA_M + n) / 4
         multiply = max(count * n / 2, reading)
         load = sum(self._load(choice, operand) for operand in operands if operand.boxed)
+        if self.promotes:  # It waits for each tile, so TMA's writes do not hide behind its reads.
+            multiply = reading + self.footprint.ring(choice.tile, 1) / LINE + PROMOTING
         step = max(multiply + STEP * (warpgroups(m) == 1), load, LATENCY / max(stages - 1, 1))
         step += sum(THREAD_CYCLES * k * choice.tile[x.across] for x in operands if not x.boxed)
         step += LOAD_POWER * load + READ_POWER * reading

@@ -6,13 +6,21 @@ strip is stored while the next is computed.
 
 from __future__ import annotations
 
+import math
+
 from fuser.dialects.index import Var
+from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.loops import Bound, Tiles
 from fuser.passes.iterdomain.schedule import Stage
 from fuser.passes.iterdomain.schedulers.copies import by_threads
 from fuser.passes.iterdomain.schedulers.matmul.grid import Grid
-from fuser.passes.iterdomain.schedulers.matmul.plan import Plan
-from fuser.passes.iterdomain.schedulers.matmul.problem import Problem, alignment, operands
+from fuser.passes.iterdomain.schedulers.matmul.plan import SCALED_STRIP, Plan
+from fuser.passes.iterdomain.schedulers.matmul.problem import (
+    Problem,
+    alignment,
+    operands,
+    tma_can_address,
+)
 from fuser.passes.iterdomain.values import Value
 
 
@@ -40,13 +48,16 @@ class _Hopper:
         grid, (step, k) = self.grid, self.grid.steps[product]
         for operand in operands(product):
             self._load(product, operand)
+        for scale in self.problem.scales if self.plan.stages > 1 else ():
+            self._load_scale(product, scale)
         loops = Tiles(product)
         warpgroup, rows = loops.cut(grid.m, self.plan.tile[0] // self.plan.warpgroups)
         own: list[Bound] = [*grid.place, (warpgroup, "TIDz")]
         if self.problem.promotes:
             partial = Tiles(product.rfactor([loops.position(k)], factor_out=True))
-            loops.nest(grid.inside, [(step, "serial"), *own])
-            loops.put_last(rows, grid.n).hold_as_accumulator(self.instruction.name)
+            strip, column = loops.cut(grid.n, math.gcd(self.plan.tile[1], SCALED_STRIP))
+            loops.nest(grid.inside, [(step, "serial"), *own, (strip, "unroll")])
+            loops.put_last(rows, column).hold_as_accumulator(self.instruction.name)
             loops = partial
             loops.nest([*grid.inside, (step, "serial")], own)
         else:
@@ -58,6 +69,19 @@ class _Hopper:
         warpgroup, rows = loops.cut(grid.m, self.plan.tile[0] // self.plan.warpgroups)
         loops.nest(grid.outer, [grid.inside[-1], *grid.place, (warpgroup, "TIDz")])
         loops.put_last(rows, grid.n).hold_as_accumulator(self.instruction.name)
+
+    def _load_scale(self, product: Stage, scale: Value) -> None:
+        """Scales that lie along a side of the tile come through the ring, with the operands."""
+        grid, side = self.grid, self.problem.side(scale)
+        whole = side and scale.op == "read" and values.variables([scale]).issuperset(side)
+        if whole and scale in product.reads and tma_can_address(scale, side, []):
+            cache, axis = (
+                grid.cache([product], scale),
+                grid.m if side == self.problem.rows else grid.n,
+            )
+            cache.stage.copy_via("tma").circular_buffer(self.plan.stages, warp_specialized=True)
+            step = grid.steps[product][0]
+            cache.nest([*grid.inside, (step, "serial")], [*grid.place, (axis, "bulk")])
 
     def _load(self, product: Stage, operand: Value) -> None:
         problem, grid, plan = self.problem, self.grid, self.plan

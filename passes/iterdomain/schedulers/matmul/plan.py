@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fuser.dialects.dtypes import F32
 from fuser.dialects.index import divides, estimate
 from fuser.dialects.kernel.control import size_of
 from fuser.dialects.kernel.hopper import CHUNK, LINE
@@ -32,6 +33,8 @@ ACCUMULATORS = {1: 192, 2: 192, 3: 96}
 """By the number of warpgroups, the most registers that a thread can spare for accumulators."""
 RESERVED = 2048
 """Shared memory for mbarriers, a ticket, and the gaps that alignment leaves."""
+SCALED_STRIP = 64
+"""Columns that are promoted together."""
 MAX_STAGES = 8
 ENOUGH_STAGES = 3
 """A ring gives way to the epilogue's buffers, but not below this."""
@@ -93,6 +96,7 @@ class Footprint:
         self.operands = [_operand(problem, x, s) for s in problem.products for x in operands(s)]
         self.size = operands(problem.products[0])[0].dtype.size
         """The bytes of an element of an operand."""
+        self.scales = len(problem.scales)
         self.copies = 1 + problem.promotes + bool(problem.groups)
         """How many times over the accumulators are held."""
         self.stores: Moves = {}
@@ -109,12 +113,9 @@ class Footprint:
                         self.stores[stage] = access.dtype.size, True
 
     def ring(self, tile: Tile, stages: int) -> int:
-        """The bytes of the operands' tiles."""
-        return (
-            self.size
-            * tile[2]
-            * sum(tile[x.across] * (stages if x.boxed else 1) for x in self.operands)
-        )
+        """The bytes of the operands' tiles, and of their scales."""
+        rows = sum(tile[x.across] * (stages if x.boxed else 1) for x in self.operands)
+        return self.size * tile[2] * rows + F32.size * self.scales * max(tile[:2]) * stages
 
     def accumulators(self, tile: Tile) -> int:
         """How many each thread holds."""

@@ -22,7 +22,7 @@ from fuser.passes.iterdomain.schedulers.matmul.problem import (
     size,
 )
 
-TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (32, 64), (16, 64), (16, 32))
+TILES = ((128, 128), (64, 128), (64, 64), (32, 64), (16, 64), (16, 32))
 """From the one that loads least for its work to the one that fills the device soonest."""
 PATCH = 64
 """The longest side of a warp's patch."""
@@ -30,7 +30,7 @@ ACCUMULATORS = 128
 """The most that a thread holds."""
 RESIDENT_WARPS = 8
 """A multiprocessor has registers for this many warps with full patches."""
-STAGES = 3
+STAGES = 4
 RESERVED = 1024
 """Shared memory for a ticket, and the gaps that alignment leaves."""
 MIN_STEPS = 8
@@ -89,7 +89,8 @@ def _choose(problem: Problem, options: MatmulOptions) -> _Plan:
     """The largest tile that fits, wastes little, and still gives each multiprocessor work."""
     target, lengths = problem.schedule.target, (size(problem.rows), size(problem.columns))
     line = LINE // operands(problem.products[0])[0].dtype.size
-    tiles = [(*tile, k) for tile in TILES for k in (line, line // 2)]
+    # The largest tile has a short K, so that two blocks share a multiprocessor.
+    tiles = [(*tile, k) for tile in TILES for k in (line, line // 2)][1:]
     plans = [
         _Plan(tile, _patch(tile), stages)
         for stages in ([options.stages] if options.stages else range(STAGES, 0, -1))
