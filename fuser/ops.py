@@ -13,7 +13,7 @@ from fuser.dialects.index import estimate
 from fuser.dialects.tensor import composite
 from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.tensor.interpreter import interpret
-from fuser.tracing import creation, indexing, trace
+from fuser.tracing import creation, indexing, ordering, trace
 from fuser.tracing.elementwise import apply
 from fuser.tracing.numbers import Number, as_shape, checked_shape
 from fuser.tracing.promotion import (
@@ -30,8 +30,8 @@ from fuser.tracing.stand_in import call, implements
 from fuser.tracing.tracer import Tracer
 
 __all__ = [
-    "arange", "erf", "erfc", "erfinv", "full", "grouped_matmul", "lgamma", "normal", "rsqrt",
-    "sigmoid", "tag", "take", "take_along_axis", "uniform", "zeros",
+    "arange", "associative_scan", "erf", "erfc", "erfinv", "full", "grouped_matmul", "lgamma",
+    "normal", "rsqrt", "sigmoid", "tag", "take", "take_along_axis", "top_k", "uniform", "zeros",
 ]  # fmt: skip
 
 _Parameters = ParamSpec("_Parameters")
@@ -45,7 +45,7 @@ def _op(build: Callable[_Parameters, Any]) -> Callable[_Parameters, Any]:
     def op(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Any:
         def traced_call() -> tuple[Any, bool]:
             result = call(build, f"fuser.ops.{build.__name__}", args, kwargs)
-            return result, result.is_scalar
+            return result, not isinstance(result, tuple) and result.is_scalar
 
         if ACTIVE.get() is not None:
             return traced_call()[0]
@@ -157,6 +157,24 @@ def grouped_matmul(x: Any, w: Any, ends: Any) -> Any:
         raise TypeError(f"it needs numbers and integer ends, not {dtype.numpy} and {last.dtype}")
     operands[1] = conform(operands[1], (*groups, rows[1], matrices[2]))
     return Tracer(builder().cast(composite.grouped_matmul(builder(), *operands), dtype))
+
+
+@_op
+def top_k(x: Any, k: Any) -> Any:
+    """The k largest elements along the last axis, largest first, and their indices.
+
+    Of equal elements the first comes first, and NaN is the largest.
+    """
+    return ordering.top_k(x, k)
+
+
+@_op
+def associative_scan(combine: Callable[[Any, Any], Any], elements: Any, axis: int = 0) -> Any:
+    """Element i along `axis` combines the elements 0 to i, by `combine(earlier, later)`.
+
+    `elements` is an array or a tuple of arrays. The combiner is associative and elementwise.
+    """
+    return ordering.associative_scan(combine, elements, axis)
 
 
 @_op

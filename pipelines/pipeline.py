@@ -97,6 +97,7 @@ class Pipeline:
         from fuser.passes.iterdomain.manual import ManualSchedule
 
         options: dict[str, dict[str, Any]] = {
+            "expand-scans": {"elementwise": True},
             "segment": {"whole": True},
             "lower-to-iterdomain": {"refine": False},
         }

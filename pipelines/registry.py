@@ -18,6 +18,7 @@ CLEAN_UP = (
     "tensor.narrow_matmuls",
     "tensor.expand_matmuls",
     "tensor.expand_scans",
+    "tensor.expand_sorts",
     "tensor.expand_scatters",
     "tensor.split_concats",
     "tensor.fold_constants",

@@ -7,7 +7,9 @@ least 1 in every call. A layout matters only on a function's arguments and resul
 from xdsl.ir import Dialect
 
 from fuser.dialects.op import Property
-from fuser.dialects.tensor import compute, host, views
+from fuser.dialects.tensor import compute, host, ordered, views
 from fuser.dialects.types import ArrayType
 
-Tensor = Dialect("tensor", [*host.OPS, *compute.OPS, *views.OPS], [ArrayType, Property])
+Tensor = Dialect(
+    "tensor", [*host.OPS, *compute.OPS, *ordered.OPS, *views.OPS], [ArrayType, Property]
+)

@@ -17,7 +17,7 @@ from fuser.dialects.op import Op, ops_in
 from fuser.dialects.reducers import REDUCERS, State, identity_of
 from fuser.dialects.scalar_ops import SCALAR_OPS, compute, convert
 from fuser.dialects.tensor import compute as ops
-from fuser.dialects.tensor import host, views
+from fuser.dialects.tensor import host, ordered, views
 from fuser.dialects.types import Array, array_of
 
 Values = NDArray[Any]
@@ -134,6 +134,8 @@ class _Interpreter:
                     del memory[op.array], values[op.array]
                 case ops.ReduceOp():
                     values.update(zip(op.results, self.reduce(op, operands), strict=True))
+                case ordered.OrderedOp():
+                    values.update(zip(op.results, self.order(op, operands), strict=True))
                 case _:
                     values[op.result] = np.asarray(self.compute(op, *operands))
         return []
@@ -148,6 +150,37 @@ class _Interpreter:
 
         merged = REDUCERS[op.reducer].merge(_apply, fold)
         return [np.asarray(part).squeeze(op.axes) for part in merged]
+
+    def order(self, op: ordered.OrderedOp, parts: Sequence[Values]) -> list[Values]:
+        length = parts[0].shape[op.axis]
+        rows, block = [np.moveaxis(x, op.axis, 0) for x in parts], op.block or max(length, 1)
+        done = []
+        for start in range(0, max(length, 1), block):
+            run = [x[start : start + block] for x in rows]
+            if isinstance(op, ordered.AssociativeScanOp):
+                run = self.scan(op, run)
+            elif length:
+                order = np.lexsort(run[::-1], axis=0)
+                run = [np.take_along_axis(x, order, 0) for x in run]
+            done.append([x[op.kept.start : op.kept.stop] if op.kept else x for x in run])
+        return [np.moveaxis(np.concatenate(runs), 0, op.axis) for runs in zip(*done, strict=True)]
+
+    def scan(self, op: ordered.AssociativeScanOp, parts: list[Values]) -> list[Values]:
+        algebra = ordered.Algebra(
+            compute,
+            lambda x, dtype: convert(x, self.dtype(dtype)),
+            lambda value, dtype: np.asarray(dtype.round(value), self.dtype(dtype).numpy),
+        )
+        parts, distance = [x.copy() for x in parts], 1
+        while distance < len(parts[0]):
+            earlier, later = (
+                [x[:-distance].copy() for x in parts],
+                [x[distance:].copy() for x in parts],
+            )
+            for x, combined in zip(parts, op.combine(algebra, earlier, later), strict=True):
+                x[distance:] = combined
+            distance *= 2
+        return parts
 
     def compute(self, op: Op, *operands: Values) -> ArrayLike:
         if not isinstance(op, ops.TensorOp):

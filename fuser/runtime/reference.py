@@ -15,6 +15,7 @@ from fuser.dialects.index import evaluate
 from fuser.dialects.op import walk
 from fuser.dialects.tensor import compute, host
 from fuser.dialects.tensor.interpreter import interpret
+from fuser.dialects.tensor.ordered import AssociativeScanOp
 from fuser.dialects.types import array_of, dtype_of
 from fuser.runtime.accuracy import mismatch, tolerance
 
@@ -61,7 +62,7 @@ def _terms(op: compute.TensorOp, symbols: Mapping[str, int]) -> int:
     match op:
         case compute.ReduceOp():
             axes = op.axes
-        case compute.ScanOp():
+        case compute.ScanOp() | AssociativeScanOp():
             axes = (op.axis,)
         case compute.ProductOp():
             axes = (-1,)

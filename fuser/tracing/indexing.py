@@ -15,10 +15,12 @@ from numpy.lib.array_utils import normalize_axis_index
 from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import BOOL, I32, I64
-from fuser.dialects.index import ONE, ZERO, Expr, ceildiv, estimate, product
+from fuser.dialects.index import ONE, ZERO, Expr, ceildiv, const, estimate, product
 from fuser.dialects.reducers import REDUCERS
+from fuser.dialects.tensor import composite
 from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.tensor.composite import keep_last, wrap_index
+from fuser.dialects.tensor.selection import reduce_by_bin
 from fuser.dialects.types import dtype_of
 from fuser.tracing.elementwise import apply, fit
 from fuser.tracing.numbers import as_expr
@@ -41,6 +43,7 @@ from fuser.tracing.session import (
     current,
     is_equal,
     is_less,
+    pin,
 )
 from fuser.tracing.shapes import along
 from fuser.tracing.stand_in import StandIn, implements
@@ -48,6 +51,7 @@ from fuser.tracing.storage import Place, Storage, unknown_strides
 from fuser.tracing.tracer import Tracer
 from fuser.tracing.tree import leaves
 
+MOST_COMPARED = 64
 _COMBINERS: dict[np.ufunc, str] = {
     np.add: "sum", np.multiply: "prod", np.maximum: "max", np.minimum: "min",
 }  # fmt: skip
@@ -268,8 +272,14 @@ def _at(ufunc: np.ufunc, a: Any, key: Any, source: Any) -> None:
 
 
 def _collect(reducer: str, found: _Selection, updates: SSAValue) -> SSAValue:
-    """For each element of the view, the reduction of its updates. It compares with all indices."""
+    """For each element of the view, the reduction of its updates.
+
+    With few bins or few indices, it compares each with each.
+    """
     b, rank = builder(), len(found.view.shape)
+    bins = product(found.view.shape[axis] for axis in found.arrays)
+    if min(estimate(bins), estimate(product(found.inner))) > MOST_COMPARED:
+        return _collect_sorted(reducer, found, updates)
     shape = (*found.view.shape, *found.inner)
     inner = list(range(rank, len(shape)))
     rest = [axis for axis in range(rank) if axis not in found.arrays]
@@ -279,6 +289,23 @@ def _collect(reducer: str, found: _Selection, updates: SSAValue) -> SSAValue:
         hits = b.map("eq", b.broadcast(index, shape, inner), b.iota(shape, axis))
         updates = b.map("where", hits, updates, nothing)
     return b.reduce(reducer, updates, inner)[0] if inner else updates
+
+
+def _collect_sorted(reducer: str, found: _Selection, updates: SSAValue) -> SSAValue:
+    b, shape, count = builder(), found.view.shape, const(pin(product(found.inner)))
+    indexed, inner = [*found.arrays], [*range(found.at, found.at + len(found.inner))]
+    rest = [axis for axis in range(len(shape)) if axis not in indexed]
+    rows = b.permute(updates, [*inner, *(a for a in range(len(found.shape)) if a not in inner)])
+    rows = b.reshape(rows, [product(found.inner), *(shape[axis] for axis in rest)])
+    flat, inside = b.constant(0, I64, found.inner), b.constant(True, BOOL, found.inner)
+    for axis, index in found.arrays.items():
+        flat = b.map("add", b.map("mul", flat, b.size(shape[axis])), index)
+        inside = b.map("and", inside, composite.in_range(b, index, shape[axis], wraps=False))
+    bins = conform(b.reshape(b.map("where", inside, flat, -1), shape_of(rows)[:1]), [count])
+    rows = conform(rows, [count, *shape_of(rows)[1:]])
+    totals = reduce_by_bin(b, reducer, rows, bins, product(shape[axis] for axis in indexed))
+    totals = b.reshape(totals, [shape[axis] for axis in (*indexed, *rest)])
+    return b.permute(totals, np.argsort([*indexed, *rest]).tolist())
 
 
 @implements(np.take)

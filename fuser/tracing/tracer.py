@@ -17,7 +17,7 @@ from fuser.tracing.stand_in import StandIn, call
 from fuser.tracing.storage import Place, Storage
 
 _FUNCTIONS_AS_METHODS = {
-    "all", "any", "argmax", "argmin", "choose", "clip", "cumprod", "cumsum", "diagonal",
+    "all", "any", "argmax", "argmin", "argsort", "choose", "clip", "cumprod", "cumsum", "diagonal",
     "dot", "max", "mean", "min", "nonzero", "prod", "ravel", "repeat", "round", "searchsorted",
     "squeeze", "std", "sum", "swapaxes", "take", "trace", "var",
 }  # fmt: skip

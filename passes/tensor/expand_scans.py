@@ -1,15 +1,20 @@
-"""Afterwards there is no `tensor.scan`.
+"""Afterwards there is no `tensor.scan`, and one block of threads can do each scan that is left.
 
-An axis is cut into blocks. An element is one of the running results of its own block, which is
-elementwise work, combined with the reduction of all earlier blocks, which is a shorter scan.
+A longer axis is cut into blocks. An element is a running result of its own block, combined with all
+earlier blocks, which is a shorter scan of their totals. So a long axis is read twice.
 
     y[i] = sum(x[j] for j <= i)  ->  totals[p] = sum(x[p * BLOCK + j] for j < BLOCK)
                                      p, q = divmod(i, BLOCK)
                                      y[i] = sum(x[p * BLOCK + j] for j <= q) + scan(totals)[p - 1]
+
+A very short scan is elementwise work. With `elementwise` all blocks are that short, for a schedule
+by hand.
 """
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -17,74 +22,113 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from fuser.dialects.dtypes import Number
-from fuser.dialects.index import ONE, Expr, ceildiv
+from fuser.dialects.index import ONE, ceildiv, estimate
 from fuser.dialects.reducers import REDUCERS
 from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.tensor.compute import ScanOp
-from fuser.passes.tensor.rewriting import rewrite
+from fuser.dialects.tensor.ordered import Algebra, AssociativeScanOp, Step
+from fuser.dialects.tensor.selection import head, pad, repeat, with_axis
+from fuser.passes.iterdomain.schedulers.accesses import power_of_two
+from fuser.passes.tensor.lowering.networks import longest_scan
+from fuser.passes.tensor.rewriting import Replacement, rewrite
 
-BLOCK = 16
+SHORT = 16
+LEAST_BLOCK = 256
+"""For a length that is symbolic, and may grow far."""
+_FOLDS = {REDUCERS[name].folds[0]: name for name in ("sum", "prod", "max", "min")}
 
 
 @dataclass(frozen=True)
 class ExpandScans(ModulePass):
     name = "expand-scans"
+    elementwise: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite(op, ScanOp, _expand)
+        rewrite(op, ScanOp, _as_associative)
+        rewrite(op, AssociativeScanOp, functools.partial(_expand, elementwise=self.elementwise))
 
 
-def _expand(b: Builder, op: ScanOp) -> SSAValue:
-    axis, shape, reducer = op.axis, op.array.shape, REDUCERS[op.reducer]
-    head, length, tail = shape[:axis], shape[axis], shape[axis + 1 :]
-    (identity,) = reducer.identity([op.array.dtype])
-    block = min(max(length.hi, 1), BLOCK)
+def _as_associative(b: Builder, op: ScanOp) -> Replacement:
+    steps = (Step(REDUCERS[op.reducer].folds[0], (0, 1)),)
+    return b.insert(AssociativeScanOp([op.source], axis=op.axis, steps=steps, gives=(2,))).results
+
+
+def _expand(b: Builder, op: AssociativeScanOp, elementwise: bool) -> Replacement:
+    if op.block:
+        return None
+    axis, length = op.axis, op.array.shape[op.axis]
+    most = SHORT if elementwise else longest_scan(op)
+    block = min(power_of_two(length.hi), power_of_two(max(estimate(length), LEAST_BLOCK)), most)
+    block = max(length.hi, 1) if length.hi <= SHORT else block
     count = ceildiv(length, block) if length.hi > block else ONE
-    padded = _pad(b, op.source, axis, 0, count * block - length, identity)
-    blocks = b.reshape(padded, [*head, count, block, *tail])
-
-    def column(q: int) -> SSAValue:
-        starts = [q * (a == axis + 1) for a in range(len(shape) + 1)]
-        part = b.slice(blocks, starts, [1] * len(starts), [*head, count, 1, *tail])
-        return b.reshape(part, [*head, count, *tail])
-
-    place, running = b.iota([*head, count, block, *tail], axis + 1), column(0)
-    chosen = _repeat(b, running, axis, block)
-    for q in range(1, block):
-        running = b.map(reducer.folds[0], running, column(q))
-        chosen = b.map("where", b.map("eq", place, q), _repeat(b, running, axis, block), chosen)
-    within = _join(b, chosen, axis, length)
+    padded = [pad(b, x, axis, 0, count * block - length, 0) for x in op.args]
+    if block <= SHORT:
+        within, totals = _in_turn(b, op, padded, block)
+    else:
+        within = _like(b, op, op.args, block=block)
+        totals = _like(b, op, padded, block=block, totals=True) if count is not ONE else ()
     if length.hi <= block:
         return within
-    (totals,) = b.reduce(op.reducer, blocks, [axis + 1])
-    earlier = _head(b, _pad(b, b.scan(op.reducer, totals, axis), axis, 1, 0, identity), axis, count)
-    return b.map(reducer.folds[0], _join(b, _repeat(b, earlier, axis, block), axis, length), within)
+    (step, *others) = op.steps or [Step("")]
+    if not others and (step.args, op.gives) == ((0, 1), (2,)) and step.op in _FOLDS:
+        blocks = b.reshape(padded[0], with_axis(padded[0], axis, count, block))
+        totals = b.reduce(_FOLDS[step.op], blocks, [axis + 1])
+    earlier = [
+        _join(b, repeat(b, head(b, pad(b, x, axis, 1, 0, 0), axis, count), axis, block), op)
+        for x in _like(b, op, totals)
+    ]
+    is_first = b.map("lt", b.iota(op.array.shape, axis), block)
+    pairs = zip(within, _combine(b, op, earlier, within), strict=True)
+    return [b.map("where", is_first, *pair) for pair in pairs]
 
 
-def _pad(
-    b: Builder, x: SSAValue, axis: int, before: int, after: Expr | int, value: Number
-) -> SSAValue:
-    axes = range(len(shape_of(x)))
-    widths = ([width if a == axis else 0 for a in axes] for width in (before, after))
-    return b.pad(x, next(widths), next(widths), value)
+def _like(
+    b: Builder,
+    op: AssociativeScanOp,
+    parts: Sequence[SSAValue],
+    block: int = 0,
+    totals: bool = False,
+) -> Sequence[SSAValue]:
+    scan = AssociativeScanOp(
+        parts, axis=op.axis, steps=op.steps, gives=op.gives, block=block, totals=totals
+    )
+    return b.insert(scan).results
 
 
-def _head(b: Builder, x: SSAValue, axis: int, length: Expr) -> SSAValue:
-    """The first `length` elements along `axis`."""
-    shape = [length if a == axis else extent for a, extent in enumerate(shape_of(x))]
-    return b.slice(x, [0] * len(shape), [1] * len(shape), shape)
+def _combine(
+    b: Builder, op: AssociativeScanOp, earlier: Sequence[SSAValue], later: Sequence[SSAValue]
+) -> list[SSAValue]:
+    constant = functools.partial(b.constant, shape=shape_of(later[0]))
+    return op.combine(Algebra(b.map, b.cast, constant), earlier, later)
 
 
-def _repeat(b: Builder, x: SSAValue, axis: int, times: int) -> SSAValue:
-    """With a new axis after `axis`."""
-    old = shape_of(x)
-    axes = [a + (a > axis) for a in range(len(old))]
-    return b.broadcast(x, [*old[: axis + 1], times, *old[axis + 1 :]], axes)
+def _in_turn(
+    b: Builder, op: AssociativeScanOp, padded: Sequence[SSAValue], block: int
+) -> tuple[Sequence[SSAValue], Sequence[SSAValue]]:
+    """The running results of short blocks, made one after the other, and the last of each."""
+    axis, count = op.axis, shape_of(padded[0])[op.axis] // block
+    blocks = [b.reshape(x, with_axis(x, axis, count, block)) for x in padded]
+    shape = shape_of(blocks[0])
+
+    def column(q: int) -> list[SSAValue]:
+        starts, one = (
+            [q * (a == axis + 1) for a in range(len(shape))],
+            with_axis(blocks[0], axis + 1, 1),
+        )
+        parts = (b.slice(x, starts, [1] * len(shape), one) for x in blocks)
+        return [b.reshape(x, with_axis(x, axis + 1)) for x in parts]
+
+    place, running = b.iota(shape, axis + 1), column(0)
+    chosen = [repeat(b, x, axis, block) for x in running]
+    for q in range(1, block):
+        running, is_here = _combine(b, op, running, column(q)), b.map("eq", place, q)
+        pairs = zip(running, chosen, strict=True)
+        chosen = [b.map("where", is_here, repeat(b, x, axis, block), old) for x, old in pairs]
+    return [_join(b, x, op) for x in chosen], running
 
 
-def _join(b: Builder, x: SSAValue, axis: int, length: Expr) -> SSAValue:
-    """Merges `axis` with the next, and drops the padding past `length`."""
-    old = shape_of(x)
+def _join(b: Builder, x: SSAValue, op: AssociativeScanOp) -> SSAValue:
+    """Merges the blocks' axis with the next, and drops the padding."""
+    old, axis = shape_of(x), op.axis
     merged = b.reshape(x, [*old[:axis], old[axis] * old[axis + 1], *old[axis + 2 :]])
-    return _head(b, merged, axis, length)
+    return head(b, merged, axis, op.array.shape[axis])

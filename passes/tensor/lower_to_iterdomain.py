@@ -27,6 +27,7 @@ from fuser.dialects.op import Op, ops_in
 from fuser.dialects.target import Target, target_of
 from fuser.dialects.tensor.compute import GroupedMatmulOp, ProductOp, ReduceOp, TagOp
 from fuser.dialects.tensor.host import KernelOp, WriteOp
+from fuser.dialects.tensor.ordered import OrderedOp
 from fuser.dialects.types import array_of, dtype_of
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.alignment import refine_axes, unify_axes
@@ -35,6 +36,7 @@ from fuser.passes.iterdomain.schedule import Schedule
 from fuser.passes.iterdomain.stage import Stage
 from fuser.passes.iterdomain.values import Value
 from fuser.passes.tensor.lowering.elements import Elements
+from fuser.passes.tensor.lowering.networks import Network
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ def stages_of(kernel: KernelOp, target: Target, refine: bool = True) -> Schedule
     for stage in reversed(schedule.stages):
         used.update(stage.producers if stage in used else ())
     schedule.stages = [stage for stage in schedule.stages if stage in used]
+    if schedule.author:
+        return schedule
     if refine:
         refine_axes(schedule)
     unify_axes(schedule, by_extent=refine)
@@ -71,6 +75,10 @@ class _Stages:
             self.elements.stored[value] = argument, 0, range(array_of(value).rank)
         ops = ops_in(kernel.body)
         self.tags = {op.label for op in ops if isinstance(op, TagOp)}
+        if ordered := next((op for op in ops if isinstance(op, OrderedOp)), None):
+            writes = {op: self.arguments[op.target] for op in ops if isinstance(op, WriteOp)}
+            Network(self.schedule, self.elements, ordered, writes)
+            return
         for op in ops:
             if isinstance(op, WriteOp):
                 self._write(op)

@@ -19,6 +19,7 @@ from fuser.dialects.reducers import REDUCERS
 from fuser.dialects.tensor.builder import Builder
 from fuser.dialects.tensor.compute import ConstantOp, ReduceOp, ScatterOp, TensorOp
 from fuser.dialects.tensor.host import WriteOp
+from fuser.dialects.tensor.ordered import OrderedOp
 from fuser.dialects.tensor.views import ConcatOp, PadOp
 from fuser.dialects.types import dtype_of
 from fuser.passes.tensor.graph import is_empty
@@ -43,6 +44,8 @@ def _remove(b: Builder, op: Op) -> Replacement:
         dtypes = [dtype_of(result) for result in op.results]
         identity = REDUCERS[op.reducer].identity(dtypes)
         return [b.constant(v, dtype, shape) for v, dtype in zip(identity, dtypes, strict=True)]
+    if isinstance(op, OrderedOp):
+        return [b.constant(0, dtype_of(result), shape) for result in op.results]
     if isinstance(op, ScatterOp):
         return op.base
     if isinstance(op, ConcatOp) and not is_empty(op.result):

@@ -30,6 +30,7 @@ from fuser.dialects.module import add_note
 from fuser.dialects.op import Op, ops_in
 from fuser.dialects.tensor.compute import MatmulOp, ReduceOp, ScanOp, ScatterOp
 from fuser.dialects.tensor.host import CallOp, EmptyOp, FreeOp, FuncOp, ReturnOp, functions
+from fuser.dialects.tensor.ordered import OrderedOp
 from fuser.passes.tensor.graph import programs
 from fuser.passes.tensor.rewriting import erase, erase_unused
 from fuser.passes.tensor.segmentation.chaining import plan_with_chains
@@ -56,6 +57,8 @@ class Segment(ModulePass):
             erase_unused(function)
             for inner in ops_in(function.body):
                 inner.check(not isinstance(inner, ScanOp), "run expand-scans before segment")
+                is_long = isinstance(inner, OrderedOp) and not inner.block
+                inner.check(not is_long, "run expand-scans and expand-sorts before segment")
             plan = _plan_whole(function) if self.whole else _plan(op, function, self.chains)
             main = plan.order.sorted() if self.whole else []
             place_updates(plan)
@@ -77,8 +80,9 @@ def _plan(module: ModuleOp, function: FuncOp, chains: bool) -> Plan:
 
 def _plan_whole(function: FuncOp) -> Plan:
     for op in function.body.ops:
-        if isinstance(op, ScatterOp):
-            message = "an indexed assignment takes several kernels, so it has no manual schedule"
+        if isinstance(op, ScatterOp | OrderedOp):
+            what = "an indexed assignment" if isinstance(op, ScatterOp) else "a sort"
+            message = f"{what} takes several kernels, so it has no manual schedule"
             raise ScheduleError(message, op.where)
     plan = Plan(function, ())
     if groups := plan.order.sorted():

@@ -7,6 +7,7 @@ from xdsl.ir import SSAValue
 
 from fuser.dialects.op import Op, ops_in
 from fuser.dialects.tensor.compute import CastOp, MapOp, ProductOp, ReduceOp, TagOp
+from fuser.dialects.tensor.ordered import SortOp
 from fuser.dialects.tensor.views import ViewOp
 from fuser.passes.tensor.graph import literal, programs
 
@@ -57,4 +58,6 @@ def _is_step(op: Op) -> bool:
         return op.dtype.kind != "f"
     if isinstance(op, ReduceOp):
         return op.reducer in ("argmax", "argmin")
+    if isinstance(op, SortOp):
+        return len(op.args) > 1
     return isinstance(op, MapOp) and (op.op in _STEPS or op.op in _ORDERS)

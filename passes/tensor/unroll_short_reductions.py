@@ -23,6 +23,7 @@ from fuser.dialects.op import ops_in
 from fuser.dialects.reducers import REDUCERS, State
 from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.tensor.compute import ProductOp, ReduceOp
+from fuser.dialects.tensor.ordered import OrderedOp
 from fuser.dialects.tensor.views import BroadcastOp, ConcatOp, PadOp, SliceOp
 from fuser.passes.tensor.graph import programs
 from fuser.passes.tensor.rewriting import Replacement, rewrite
@@ -46,7 +47,7 @@ def _reaching(module: ModuleOp, kinds: tuple[type, ...]) -> set[SSAValue]:
     found: set[SSAValue] = set()
     for function in programs(module):
         for op in reversed(ops_in(function.body)):
-            stops = isinstance(op, ReduceOp | ProductOp) or found.isdisjoint(op.results)
+            stops = isinstance(op, ReduceOp | ProductOp | OrderedOp) or found.isdisjoint(op.results)
             if isinstance(op, kinds) or not stops:
                 found.update(op.operands)
     return found

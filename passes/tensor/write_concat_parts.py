@@ -22,6 +22,7 @@ from fuser.dialects.op import ops_in, walk
 from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.tensor.compute import CastOp, ProductOp, ReduceOp
 from fuser.dialects.tensor.host import KernelOp, WriteOp
+from fuser.dialects.tensor.ordered import OrderedOp
 from fuser.dialects.tensor.views import ConcatOp, PermuteOp, ReshapeOp, ViewOp
 from fuser.dialects.types import Array, array_of
 from fuser.passes.tensor.rewriting import replace
@@ -39,7 +40,7 @@ class WriteConcatParts(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in walk(op, KernelOp):
             ops = ops_in(kernel.body)
-            if not any(isinstance(inner, ReduceOp | ProductOp) for inner in ops):
+            if not any(isinstance(inner, ReduceOp | ProductOp | OrderedOp) for inner in ops):
                 for inner in ops:
                     if isinstance(inner, WriteOp) and not inner.indices:
                         _split(inner)

@@ -29,6 +29,8 @@ class Elements:
     def __init__(self, axes: Axes) -> None:
         self.axes = axes
         self.stored: dict[SSAValue, tuple[Stage, int, Sequence[int]]] = {}
+        self.given: dict[SSAValue, Value] = {}
+        """Values that are needed at just one index, with their element there."""
         self._known: dict[Request, Value] = {}
         self._binds: dict[Var, Value] = {}
         self._variables: dict[tuple[Value, int, int], Var] = {}
@@ -89,6 +91,8 @@ class Elements:
         op, dtype = value.owner, dtype_of(value)
         if mask is FALSE:
             return values.constant(0, dtype)
+        if value in self.given:
+            return self.given[value]
         if value in self.stored:
             return self._read(value, index, mask)
         if isinstance(op, views.ReshapeOp):  # Where the mask holds, an axis of extent 1 is at 0.

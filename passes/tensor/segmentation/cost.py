@@ -13,6 +13,7 @@ from fuser.dialects.index import estimate, product
 from fuser.dialects.op import Op
 from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.tensor.compute import ConstantOp, MapOp, ProductOp, ReduceOp
+from fuser.dialects.tensor.ordered import OrderedOp
 from fuser.dialects.tensor.views import BroadcastOp, ReshapeOp, ViewOp
 from fuser.dialects.types import dtype_of
 from fuser.passes.tensor.graph import ELEMENTWISE, elements, signature, without_ones
@@ -57,7 +58,7 @@ class Frame(NamedTuple):
         """How operand `position` of `op` is needed, if its result is needed like this."""
         if isinstance(op, ELEMENTWISE):
             return self
-        if isinstance(op, ReduceOp | ProductOp):
+        if isinstance(op, ReduceOp | ProductOp | OrderedOp):
             return Frame.whole(op.operands[position])
         if isinstance(op, ReshapeOp):
             mixes = self.path is not None and _regroups(op)
@@ -105,7 +106,11 @@ def measure(values: Iterable[SSAValue], in_memory: Callable[[SSAValue], bool]) -
     while pending and cost.size <= MAX_SIZE:
         value, frame = pending.pop()
         op, is_read = value.owner, in_memory(value)
-        key = (op, None) if isinstance(op, ReduceOp | ProductOp) and not is_read else (value, frame)
+        key = (
+            (op, None)
+            if isinstance(op, ReduceOp | ProductOp | OrderedOp) and not is_read
+            else (value, frame)
+        )
         if key in seen:
             continue
         seen.add(key)

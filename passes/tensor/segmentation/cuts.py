@@ -21,6 +21,7 @@ from fuser.dialects.tensor.compute import (
     TensorOp,
 )
 from fuser.dialects.tensor.host import FuncOp, WriteOp
+from fuser.dialects.tensor.ordered import OrderedOp
 from fuser.dialects.tensor.views import PermuteOp, ReshapeOp, ViewOp
 from fuser.dialects.types import array_of, dtype_of
 from fuser.passes.tensor.chains import Candidate
@@ -79,7 +80,7 @@ class _Cutter:
                 self.stored.add(op.result)
 
     def _cut_required(self, op: TensorOp) -> None:
-        if isinstance(op, ReduceOp | ProductOp | ScatterOp):
+        if isinstance(op, ReduceOp | ProductOp | ScatterOp | OrderedOp):
             used = (result for result in op.results if result.first_use is not None)
             self.stored.update(result for result in used if result not in self.scores)
         if isinstance(op, MatmulOp) and (scaled := block_scaled(op)):
@@ -127,7 +128,7 @@ class _Cutter:
         """Records how the operands of `op` are needed, if only required cuts were made."""
         value = op.result
         needs = self.needs.setdefault(value, {})
-        if value in self.stored or isinstance(op, ReduceOp):
+        if value in self.stored or isinstance(op, ReduceOp | OrderedOp):
             needs = {(value, Frame.whole(value)): None}
         elif value in self.outputs:
             self._record(value, {(value, Frame.whole(value)): None})

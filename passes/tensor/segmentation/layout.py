@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 from fuser.dialects.index import ONE, Expr, estimate, loop_var, row_major, stride_of
 from fuser.dialects.op import Op
 from fuser.dialects.tensor.compute import CastOp, MapOp, ReduceOp, TagOp
+from fuser.dialects.tensor.ordered import OrderedOp
 from fuser.dialects.tensor.views import ConcatOp, PadOp, ViewOp
 from fuser.dialects.types import Array, array_of
 from fuser.passes.tensor.graph import elements, is_empty
@@ -49,8 +50,8 @@ class Layouts:
         elif isinstance(op, ReduceOp):
             kept = tuple(stride for axis, stride in enumerate(strides) if axis not in op.axes)
             self._leader.update(dict.fromkeys(op.results, (size, kept)))
-        elif isinstance(op, MapOp | CastOp | TagOp | PadOp | ConcatOp):
-            self._leader[op.result] = (size, strides)
+        elif isinstance(op, MapOp | CastOp | TagOp | PadOp | ConcatOp | OrderedOp):
+            self._leader.update(dict.fromkeys(op.results, (size, strides)))
 
     def array(self, value: SSAValue) -> Array:
         """A dense array for `value`, with its axes in the order of those of its largest input."""

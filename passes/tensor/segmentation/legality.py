@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from fuser.dialects.tensor.compute import ProductOp, ReduceOp
+from xdsl.ir import SSAValue
+
+from fuser.dialects.tensor.compute import GatherOp, ProductOp, ReduceOp
+from fuser.dialects.tensor.ordered import OrderedOp
 from fuser.dialects.types import array_of
+from fuser.passes.tensor.graph import ELEMENTWISE
 from fuser.passes.tensor.segmentation.classify import fits
 from fuser.passes.tensor.segmentation.plan import Group, Plan
 
@@ -20,6 +24,8 @@ class Legality:
     def allows(self, group: Group) -> bool:
         if is_pointwise(group):
             return True
+        if ordered := [op for op in group.ops if isinstance(op, OrderedOp)]:
+            return len(ordered) == 1 and _is_network(group, ordered[0])
         plan, key = self._plan, self._plan.key(group)
         if key not in self._known:
             self._known[key] = fits(
@@ -29,7 +35,21 @@ class Legality:
 
 
 def is_pointwise(group: Group) -> bool:
-    return not any(isinstance(op, ReduceOp | ProductOp) for op in group.ops)
+    return not any(isinstance(op, ReduceOp | ProductOp | OrderedOp) for op in group.ops)
+
+
+def _is_network(group: Group, ordered: OrderedOp) -> bool:
+    """Whether all that follows a sort or a scan needs its results only element by element."""
+    reached: set[SSAValue] = set(ordered.results)
+    for op in group.ops:
+        if isinstance(op, ReduceOp | ProductOp):
+            return False
+        if not reached.isdisjoint(op.operands):
+            as_indices = isinstance(op, GatherOp) and op.source not in reached
+            if not (as_indices or isinstance(op, ELEMENTWISE)):
+                return False
+            reached.update(op.results)
+    return all(array_of(store.value).shape == ordered.array.shape for store in group.stores)
 
 
 def is_chain(group: Group) -> bool:

@@ -1,0 +1,100 @@
+"""Sorting, top-k, scans by any combiner, and counting into bins."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+from xdsl.ir import SSAValue
+
+from fuser.dialects.index import const
+from fuser.dialects.tensor import combiners, selection
+from fuser.dialects.tensor.builder import shape_of
+from fuser.tracing import creation
+from fuser.tracing.numbers import known
+from fuser.tracing.promotion import as_tracer
+from fuser.tracing.session import broadcast, broadcast_shapes, builder, conform, pin
+from fuser.tracing.stand_in import implements
+from fuser.tracing.tracer import Tracer
+
+_KINDS = {None: False, "quicksort": False, "heapsort": False, "mergesort": True, "stable": True}
+
+
+def _along(a: Any, axis: int | None) -> tuple[SSAValue, int]:
+    """A network is made for one length, so a new length compiles again."""
+    x = as_tracer(a).ravel() if axis is None else as_tracer(a)
+    at, value = normalize_axis_index(axis or 0, x.ndim), x.value
+    shape = list(shape_of(value))
+    shape[at] = const(pin(shape[at]))
+    return conform(value, shape), at
+
+
+def _is_stable(kind: str | None, stable: bool | None) -> bool:
+    if kind not in _KINDS or (kind is not None and stable is not None):
+        raise ValueError("give `stable`, or a `kind` of quicksort, heapsort, mergesort or stable")
+    return bool(stable) or _KINDS[kind]
+
+
+@implements(np.sort)
+def sort(
+    a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+) -> Tracer:
+    b, (x, at) = builder(), _along(a, axis)
+    if _is_stable(kind, stable) and as_tracer(a).place.dtype.kind == "f":
+        return Tracer(selection.take(b, x, selection.argsort(b, x, at), at))
+    return Tracer(selection.sort_values(b, x, at))
+
+
+@implements(np.argsort)
+def argsort(
+    a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+) -> Tracer:
+    _is_stable(kind, stable)
+    return Tracer(selection.argsort(builder(), *_along(a, axis if np.ndim(a) else None)))
+
+
+def top_k(x: Any, k: Any) -> tuple[Tracer, Tracer]:
+    b, (value, axis), count = builder(), _along(x, -1), operator.index(known(k))
+    if not 0 <= count <= (length := shape_of(value)[axis].hi):
+        raise ValueError(f"k is {count}, and the last axis has {length} elements")
+    places = selection.head(b, selection.argsort(b, value, axis, True, count), axis, count)
+    return Tracer(selection.take(b, value, places, axis)), Tracer(places)
+
+
+def associative_scan(combine: Callable[[Any, Any], Any], elements: Any, axis: int) -> Any:
+    is_tuple = isinstance(elements, tuple | list)
+    parts = [as_tracer(x).value for x in (elements if is_tuple else [elements])]
+    if not parts:
+        raise ValueError("it needs at least one array")
+    shape = broadcast_shapes(*map(shape_of, parts))
+
+    def packed(values: Sequence[SSAValue]) -> Any:
+        return tuple(map(Tracer, values)) if is_tuple else Tracer(values[0])
+
+    def on_values(earlier: Sequence[SSAValue], later: Sequence[SSAValue]) -> list[SSAValue]:
+        result = combine(packed(earlier), packed(later))
+        return [
+            as_tracer(x).value for x in (result if isinstance(result, tuple | list) else [result])
+        ]
+
+    at = normalize_axis_index(operator.index(known(axis)), len(shape))
+    spread = [broadcast(x, shape) for x in parts]
+    return packed(combiners.associative_scan(builder(), on_values, spread, at))
+
+
+@implements(np.bincount)
+def _bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Tracer:
+    bins = as_tracer(x)
+    if bins.ndim != 1 or bins.dtype.kind not in "iub":
+        raise TypeError("it counts a vector of integers")
+    if not minlength > 0:
+        raise ValueError(
+            "its length would depend on the data; give the number of bins as minlength"
+        )
+    counts = creation.full(minlength, 0, np.int64 if weights is None else np.float64)
+    bins = bins.astype(np.int64)
+    np.add.at(counts, np.where(bins < 0, minlength, bins), 1 if weights is None else weights)
+    return counts
