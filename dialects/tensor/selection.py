@@ -14,6 +14,8 @@ from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.tensor.ordered import AssociativeScanOp, SortOp, Step
 from fuser.dialects.types import dtype_of
 
+BLOCK = 64
+"""Sorted rows are scanned in blocks of this many."""
 MIN_CHUNK = 4
 """Top-k looks at the maxima of chunks first, if those can be this long."""
 
@@ -92,17 +94,36 @@ def reduce_by_bin(
         for x in (clamped, b.iota(shape[:1]))
     ]
     bins, order = (b.cast(x, I64) for x in b.insert(SortOp(keys, axis=0)).results)
-    previous = b.slice(pad(b, bins, 0, 1, 0, -1), [0], [1], shape[:1])
-    starts = b.broadcast(b.map("ne", bins, previous), shape, [0])
-    steps = (Step("or", (0, 2)), Step(op, (1, 3)), Step("where", (2, 3, 5)))
-    parts = [starts, take(b, rows, b.broadcast(order, shape, [0]), 0)]
-    running = b.insert(AssociativeScanOp(parts, axis=0, steps=steps, gives=(4, 6))).results[1]
+    rows = take(b, rows, b.broadcast(order, shape, [0]), 0)
+    running = _by_runs(b, op, rows, bins, BLOCK)
     ends = b.scatter(b.constant(-1, I64, [count]), b.iota(shape[:1]), [bins], "max")
-    ends = b.broadcast(ends, [count, *shape[1:]], [0])
-    nothing = (
-        -0.0 if op == "add" and dtype_of(rows).kind == "f" else identity_of(op, dtype_of(rows))
-    )
-    return b.map("where", b.map("ge", ends, 0), take(b, running, ends, 0), nothing)
+
+    def at(x: SSAValue, places: SSAValue) -> SSAValue:
+        return take(b, x, b.broadcast(places, [*shape_of(places), *shape[1:]], [0]), 0)
+
+    def where(condition: SSAValue, x: SSAValue, otherwise: SSAValue | float) -> SSAValue:
+        return b.map("where", b.broadcast(condition, shape_of(x), [0]), x, otherwise)
+
+    total = at(running, ends)
+    if shape[0].hi > BLOCK:  # A bin may have begun in an earlier block.
+        lasts = b.map("add", b.map("mul", b.iota([shape[0] // BLOCK]), BLOCK), BLOCK - 1)
+        carried = _by_runs(b, op, at(running, lasts), b.gather(bins, [lasts]), 0)
+        previous = b.map("sub", b.map("floordiv", ends, BLOCK), 1)
+        its_bin = b.gather(b.gather(bins, [lasts]), [previous])
+        began = b.map("and", b.map("ge", previous, 0), b.map("eq", its_bin, b.iota([count])))
+        earlier = at(carried, b.map("where", began, previous, -1))
+        total = where(began, b.map(op, earlier, total), total)
+    is_sum = op == "add" and dtype_of(rows).kind == "f"
+    return where(b.map("ge", ends, 0), total, -0.0 if is_sum else identity_of(op, dtype_of(rows)))
+
+
+def _by_runs(b: Builder, op: str, rows: SSAValue, bins: SSAValue, block: int) -> SSAValue:
+    """A scan of rows that starts afresh wherever the bin changes."""
+    previous = head(b, pad(b, bins, 0, 1, 0, -1), 0, shape_of(bins)[0])
+    starts = b.broadcast(b.map("ne", bins, previous), shape_of(rows), [0])
+    steps = (Step("or", (0, 2)), Step(op, (1, 3)), Step("where", (2, 3, 5)))
+    scan = AssociativeScanOp([starts, rows], axis=0, steps=steps, gives=(4, 6), block=block)
+    return b.insert(scan).results[1]
 
 
 def with_axis(x: SSAValue, axis: int, *extents: Expr | int) -> Sequence[Expr | int]:

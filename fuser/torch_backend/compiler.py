@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fuser.dialects.types import FULL_ALIGNMENT
-from fuser.torch_backend import aot, attention, chains, matmuls, rewrites
+from fuser.torch_backend import aot, attention, chains, matmuls, ordering, rewrites
 from fuser.torch_backend.batches import batched
 from fuser.torch_backend.codegen import generate
 from fuser.torch_backend.nodes import op_name, packet, source_line, tensors, value
@@ -81,6 +81,8 @@ def _compile(
     rewrites.assume_zero(graph, absent)
     rewrites.read_constants_directly(graph, options)
     rewrites.drop_unused(graph)
+    ordering.drop_unused_indices(graph)
+    ordering.inline_combiners(graph, attributes)
     rewrites.update_in_place(graph)
     matmuls.pad_unaligned(graph, options)
     roles = Roles(graph, options)

@@ -28,7 +28,6 @@ _LIBRARY_OPS = {
     "attention": "PyTorch has tuned kernels for attention",
     "convolution": "PyTorch has tuned kernels for convolution",
     "pool": "fuser has no rule for pooling",
-    "embedding_dense_backward": "it needs a sort or atomic additions of floats",
     "c10d": "collectives are torch.distributed's",
     "empty": "it only allocates",
     "randint": "it reads and advances PyTorch's generator",

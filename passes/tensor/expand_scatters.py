@@ -4,6 +4,7 @@
                                                           %y = tensor.map where(%hit, %u_wide, %x)
 
 A scatter that updates an argument in place stays, since it need not touch the other elements.
+One that combines many updates in few elements does so in several copies, and then reduces those.
 """
 
 from __future__ import annotations
@@ -16,11 +17,17 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from fuser.dialects.index import ONE, ZERO
+from fuser.dialects.reducers import identity_of
 from fuser.dialects.tensor.builder import Builder, shape_of
+from fuser.dialects.tensor.composite import flat_index
 from fuser.dialects.tensor.compute import IotaOp, ScatterOp
 from fuser.dialects.tensor.host import WriteOp
-from fuser.passes.tensor.graph import any_index, origin, users, without_ones
+from fuser.passes.tensor.graph import any_index, elements, origin, users, without_ones
 from fuser.passes.tensor.rewriting import Replacement, rewrite
+
+COPIES, RUN = 128, 1024
+"""So many adjacent updates go to the same one of so many copies."""
+CROWD, MOST_COPIED = 16, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class ExpandScatters(ModulePass):
 def _expand(b: Builder, op: ScatterOp) -> Replacement:
     axes = _whole_axes(op)
     if axes is None or _updates_argument(op):
-        return None
+        return _with_copies(b, op)
     shape = op.array.shape
 
     def spread(x: SSAValue) -> SSAValue:
@@ -48,6 +55,19 @@ def _expand(b: Builder, op: ScatterOp) -> Replacement:
             hit = b.map("eq", b.iota(shape, axis), spread(index))
             result = b.map("where", hit, result, op.base)
     return result
+
+
+def _with_copies(b: Builder, op: ScatterOp) -> Replacement:
+    """Many atomic updates of few elements wait for each other, so they go to copies of the base."""
+    is_crowded = elements(op.updates) >= CROWD * COPIES * elements(op.base)
+    if not op.combine or not is_crowded or elements(op.base) * COPIES > MOST_COPIED:
+        return None
+    dtype, shape = op.array.dtype, (COPIES, *op.array.shape)
+    copy = b.map("mod", b.map("floordiv", flat_index(b, shape_of(op.updates)), RUN), COPIES)
+    nothing = b.constant(identity_of(op.combine, dtype), dtype, shape)
+    copies = b.scatter(nothing, op.updates, [copy, *op.indices], op.combine)
+    (total,) = b.reduce("sum" if op.combine == "add" else "max", copies, [0])
+    return b.map(op.combine, op.base, total)
 
 
 def _whole_axes(op: ScatterOp) -> list[int] | None:

@@ -1,9 +1,17 @@
 """The table that turns ATen ops into tensor ops. Importing a module here adds its rules."""
 
-from fuser.torch_backend.rules import indexing, pointwise, products, reductions, sources, views
+from fuser.torch_backend.rules import (
+    indexing,
+    ordered,
+    pointwise,
+    products,
+    reductions,
+    sources,
+    views,
+)
 from fuser.torch_backend.rules.site import RULES, Kind, Rule, Site, Unsupported, rule_for
 
 __all__ = [
-    "RULES", "Kind", "Rule", "Site", "Unsupported", "indexing", "pointwise", "products",
-    "reductions", "rule_for", "sources", "views",
+    "RULES", "Kind", "Rule", "Site", "Unsupported", "indexing", "ordered", "pointwise",
+    "products", "reductions", "rule_for", "sources", "views",
 ]  # fmt: skip

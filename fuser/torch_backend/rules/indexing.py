@@ -27,7 +27,7 @@ Indices = Sequence[SSAValue | None]
 indexing = functools.partial(rule, Kind.OTHER)
 
 
-def _check(at: Site, index: SSAValue, extent: Expr, wraps: bool = False) -> None:
+def check(at: Site, index: SSAValue, extent: Expr, wraps: bool = False) -> None:
     """Requires all of `index` to lie on an axis, also those whose elements nothing uses."""
     while isinstance(op := index.owner, BroadcastOp | ReshapeOp | PermuteOp):
         index = op.source
@@ -35,7 +35,7 @@ def _check(at: Site, index: SSAValue, extent: Expr, wraps: bool = False) -> None
         at.b.require(in_range(at.b, index, extent, wraps), "index out of range")
 
 
-def _coordinates(at: Site, x: SSAValue, given: dict[int, SSAValue]) -> list[SSAValue]:
+def coordinates(at: Site, x: SSAValue, given: dict[int, SSAValue]) -> list[SSAValue]:
     """An index for each axis of `x`, from those `given` for some, by NumPy's advanced indexing."""
     shape = shape_of(x)
     joint = broadcast_shapes(*map(shape_of, given.values()))
@@ -57,16 +57,16 @@ def _advanced(at: Site, x: SSAValue, indices: Indices) -> list[SSAValue]:
     if any(array_of(index).dtype in (BOOL, U8) for index in given.values()):
         raise Unsupported("indexing by a mask")
     for axis, index in given.items():
-        _check(at, index, shape_of(x)[axis], wraps=True)
+        check(at, index, shape_of(x)[axis], wraps=True)
     wrapped = {axis: wrap_index(at.b, index, shape_of(x)[axis]) for axis, index in given.items()}
-    return _coordinates(at, x, wrapped)
+    return coordinates(at, x, wrapped)
 
 
 def _along(at: Site, x: SSAValue, dim: int, index: SSAValue) -> list[SSAValue]:
     """`index` for one axis of `x`, and each element's own position for the others."""
     if not 0 < array_of(x).rank == array_of(index).rank:
         raise Unsupported("an index of another rank")
-    _check(at, index, shape_of(x)[axis_of(x, dim)])
+    check(at, index, shape_of(x)[axis_of(x, dim)])
     indices = [at.b.iota(shape_of(index), axis) for axis in range(array_of(x).rank)]
     indices[axis_of(x, dim)] = at.b.cast(index, I64)
     return indices
@@ -85,8 +85,8 @@ def _embedding(at: Site, table: SSAValue, index: SSAValue, *_: Any) -> SSAValue:
 @indexing(aten.index_select.default)
 def _index_select(at: Site, x: SSAValue, dim: int, index: SSAValue) -> SSAValue:
     x = at.b.reshape(x, shape_of(x) or [1])
-    _check(at, index, shape_of(x)[axis_of(x, dim)])
-    return at.b.reshape(at.b.gather(x, _coordinates(at, x, {axis_of(x, dim): index})), at.out.shape)
+    check(at, index, shape_of(x)[axis_of(x, dim)])
+    return at.b.reshape(at.b.gather(x, coordinates(at, x, {axis_of(x, dim): index})), at.out.shape)
 
 
 @indexing(aten.gather.default)

@@ -91,5 +91,5 @@ def _var(at: Site, x: SSAValue, *args: Any, **kwargs: Any) -> SSAValue:
 
 
 @rule(Kind.OTHER, operator.getitem)
-def _part(at: Site, parts: Sequence[SSAValue], position: int) -> SSAValue:
-    return parts[position]
+def _part(at: Site, parts: Sequence[SSAValue] | SSAValue, position: int) -> SSAValue:
+    return parts if isinstance(parts, SSAValue) else parts[position]

@@ -1,0 +1,189 @@
+"""Rules for sorting, top-k, scans with a combiner, and sums of rows into bins."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from xdsl.ir import SSAValue
+
+from fuser.dialects.dtypes import I32, I64, DType
+from fuser.dialects.index import estimate, product
+from fuser.dialects.tensor import selection
+from fuser.dialects.tensor.builder import shape_of
+from fuser.dialects.tensor.combiners import Parts, associative_scan
+from fuser.dialects.tensor.views import PermuteOp
+from fuser.dialects.types import Array, array_of, dtype_of
+from fuser.torch_backend.nodes import aten
+from fuser.torch_backend.rules.indexing import check, coordinates
+from fuser.torch_backend.rules.site import (
+    Kind,
+    Operand,
+    Site,
+    Size,
+    Unsupported,
+    axis_of,
+    rule,
+    widened,
+)
+
+LONGEST_SORT = 8192
+"""Beyond this, PyTorch's radix sort does less work than a bitonic network."""
+MOST_KEPT = 1024
+SHORTEST_ROW = 32
+"""For shorter rows, atomic additions cost less than sorting their indices."""
+
+ordered = functools.partial(rule, Kind.OTHER)
+
+
+def _sorted_axis(x: SSAValue, dim: int, keep: Size = 0) -> int:
+    if not array_of(x).rank:
+        raise Unsupported("it sorts a single number")
+    length = shape_of(x)[axis_of(x, dim)]
+    if length.vars or not isinstance(keep, int):
+        raise Unsupported("a sorting network needs a static length")
+    if length.hi > LONGEST_SORT and not 0 < keep <= MOST_KEPT:
+        raise Unsupported(f"PyTorch sorts more than {LONGEST_SORT} elements faster")
+    return axis_of(x, dim)
+
+
+@ordered(aten.sort.default, aten.sort.stable)
+def _sort(
+    at: Site, x: SSAValue, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> tuple[SSAValue, SSAValue]:
+    places = selection.argsort(at.b, x, axis := _sorted_axis(x, dim), descending)
+    return selection.take(at.b, x, places, axis), places
+
+
+def sorted_values(x: torch.Tensor, dim: int = -1, descending: bool = False) -> torch.Tensor:
+    return x.sort(dim, descending).values
+
+
+@ordered(sorted_values)
+def _sorted_values(at: Site, x: SSAValue, dim: int = -1, descending: bool = False) -> SSAValue:
+    return selection.sort_values(at.b, x, _sorted_axis(x, dim), descending)
+
+
+@ordered(aten.topk.default)
+def _topk(
+    at: Site, x: SSAValue, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[SSAValue, SSAValue]:
+    places = selection.argsort(at.b, x, axis := _sorted_axis(x, dim, k), largest, k)
+    return selection.take(at.b, x, places, axis), places
+
+
+@ordered(aten.logcumsumexp.default)
+def _logcumsumexp(at: Site, x: SSAValue, dim: int) -> SSAValue:
+    b = at.b
+
+    def combine(earlier: Parts, later: Parts) -> Parts:
+        high, low = (b.map(op, *earlier, *later) for op in ("max", "min"))
+        gap = b.map("where", b.map("eq", high, low), 0, b.map("sub", low, high))  # Also for inf.
+        return [b.map("add", high, b.map("log1p", b.map("exp", gap)))]
+
+    return associative_scan(b, combine, [at.wide(x)], axis_of(x, dim))[0] if at.out.rank else x
+
+
+def _running_extreme(beats: str, at: Site, x: SSAValue, dim: int) -> tuple[SSAValue, ...]:
+    """The last extreme wins, and a NaN is the extreme."""
+    b = at.b
+
+    def combine(earlier: Parts, later: Parts) -> Parts:
+        wins = b.map("or", b.map(beats, later[0], earlier[0]), b.map("ne", later[0], later[0]))
+        return [b.map("where", wins, *pair) for pair in zip(later, earlier, strict=True)]
+
+    if not at.out.rank:
+        return x, b.constant(0, I64)
+    parts = [at.wide(x), b.iota(shape_of(x), axis_of(x, dim))]
+    return tuple(associative_scan(b, combine, parts, axis_of(x, dim)))
+
+
+ordered(aten.cummax.default)(functools.partial(_running_extreme, "ge"))
+ordered(aten.cummin.default)(functools.partial(_running_extreme, "le"))
+
+
+@dataclass(frozen=True)
+class Part:
+    """A value of a combiner: the earlier parts are numbered first, then the later, then steps."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Combiner:
+    """The graph of an `associative_scan`, as the rules of its ops with their
+    arguments and dtypes.
+    """
+
+    steps: tuple[tuple[Any, tuple[Any, ...], dict[str, Any], DType], ...]
+    gives: tuple[int, ...]
+    graph: Callable[..., Any] = field(repr=False, compare=False)
+
+
+def scan_by(combiner: Combiner, parts: Sequence[torch.Tensor]) -> Any:
+    return torch.ops.higher_order.associative_scan(combiner.graph, list(parts), ())
+
+
+@ordered(scan_by)
+def _scan_by(at: Site, combiner: Combiner, parts: Parts) -> tuple[SSAValue, ...]:
+    """PyTorch has moved the axis to the front. It moves back, to keep the order of memory."""
+    b, moved = at.b, parts[0].owner
+    if len({*map(shape_of, parts)}) > 1:
+        raise Unsupported("its tensors differ in shape")
+    order = moved.order if isinstance(moved, PermuteOp) else range(at.out.rank)
+    dtypes = [*map(dtype_of, parts)]
+
+    def combine(earlier: Parts, later: Parts) -> Parts:
+        known, shape = [*earlier, *later], shape_of(later[0])
+        for build, args, kwargs, dtype in combiner.steps:
+            site = Site(b, Array.of(shape, widened(dtype)), {})
+            given = [known[x.number] if isinstance(x, Part) else x for x in args]
+            made = build(site, *given, **kwargs)
+            known.append(b.cast(b.broadcast_to(made, shape), widened(dtype)))
+        return [b.cast(known[n], widened(t)) for n, t in zip(combiner.gives, dtypes, strict=True)]
+
+    back = sorted(range(len(order)), key=order.__getitem__)
+    wide = [b.permute(b.cast(x, widened(dtype_of(x))), back) for x in parts]
+    try:
+        return tuple(b.permute(x, order) for x in associative_scan(b, combine, wide, order[0]))
+    except (TypeError, ValueError) as refusal:
+        raise Unsupported(str(refusal)) from None
+
+
+def _sum_rows(at: Site, rows: SSAValue, index: SSAValue, count: Any) -> SSAValue:
+    if shape_of(index)[0].vars or estimate(product(shape_of(rows)[1:])) < SHORTEST_ROW:
+        raise Unsupported("fuser sums floats by sorting, which needs long rows and a static count")
+    return selection.reduce_by_bin(at.b, "sum", rows, at.b.cast(index, I64), count)
+
+
+@ordered(aten.index_add.default)
+def _index_add(
+    at: Site, base: SSAValue, dim: int, index: SSAValue, source: SSAValue, alpha: Operand = 1
+) -> SSAValue:
+    b, axis, rank = at.b, axis_of(base, dim), at.out.rank
+    if not rank or array_of(source).rank != rank or 0 in shape_of(source):
+        raise Unsupported("a source without axes or without elements")
+    index, rows = b.reshape(index, [array_of(index).size]), at.wide(source)
+    rows = rows if alpha == 1 else b.map("mul", rows, at.wide(alpha))
+    check(at, index, at.out.shape[axis])
+    if at.out.dtype in (I32, I64):
+        return b.scatter(base, rows, coordinates(at, base, {axis: index}), "add")
+    order = [axis, *(other for other in range(rank) if other != axis)]
+    sums = _sum_rows(at, b.permute(rows, order), index, at.out.shape[axis])
+    return b.map("add", at.wide(base), b.permute(sums, sorted(range(rank), key=order.__getitem__)))
+
+
+@ordered(aten.embedding_dense_backward.default)
+def _embedding_backward(
+    at: Site, gradient: SSAValue, index: SSAValue, count: Size, padding: int, by_frequency: bool
+) -> SSAValue:
+    b, tokens = at.b, array_of(index).size
+    if by_frequency or tokens.lo == 0 or not isinstance(padding, int):
+        raise Unsupported("it scales by frequency, or has no tokens")
+    index = b.reshape(b.cast(index, I64), [tokens])
+    rows = b.reshape(at.wide(gradient), [tokens, at.out.shape[1]])
+    index = b.map("where", b.map("eq", index, padding), -1, index)
+    return b.map("add", _sum_rows(at, rows, index, at.out.shape[0]), 0)

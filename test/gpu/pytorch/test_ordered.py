@@ -1,0 +1,113 @@
+"""Sorts, top-k, scans and scattered sums under torch.compile."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.pytorch import DEVICE, compiled
+from torch._higher_order_ops.associative_scan import associative_scan_op
+
+from fuser.torch_backend import report
+
+
+def integers(*shape, high=9, dtype=torch.float32):
+    torch.manual_seed(0)
+    return torch.randint(0, high, shape).to(DEVICE, dtype)
+
+
+def spoiled(x):
+    x.view(-1)[::7], x.view(-1)[3::11], x.view(-1)[2::13] = math.nan, math.inf, -math.inf
+    return x
+
+
+def fused_like_eager(fn, *args, reference=None, **options):
+    with report() as seen:
+        got = compiled(fn, **options)(*args)
+    torch.testing.assert_close(got, (reference or fn)(*args), equal_nan=True)
+    assert not [left for graph in seen.graphs for left in graph.left], str(seen)
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_sort(dim, descending):
+    x = spoiled(integers(20, 70))
+    fused_like_eager(lambda x: x.sort(dim=dim, descending=descending, stable=True)[:], x)
+    fused_like_eager(lambda x: (x * 2).sort(dim, descending).values, x)
+
+
+@pytest.mark.parametrize("largest", [False, True])
+def test_topk(largest):
+    x = torch.rand(5, 300, device=DEVICE).argsort(1).float()
+    fused_like_eager(lambda x: x.topk(4, largest=largest)[:], x)
+    fused_like_eager(lambda x: x.topk(4, 0, largest).values.softmax(0), x)
+
+
+def test_running_extremes_and_logcumsumexp():
+    x = integers(3, 300)
+    x[0, :40], x[1, 100:102], x[2, 250] = -math.inf, math.inf, math.nan
+    fused_like_eager(lambda x: (*x.cummax(1), *x.cummin(1), x.logcumsumexp(1)), x)
+
+
+def test_a_recurrence_keeps_the_order_of_its_operands():
+    def scan(a, b):  # The public function takes only tensors on a GPU.
+        combine = lambda a0, b0, a1, b1: [a0 * a1, a1 * b0 + b1]  # noqa: E731
+        parts = [a.movedim(1, 0), b.movedim(1, 0)]
+        return associative_scan_op(combine, parts, additional_inputs=())[1].movedim(0, 1)
+
+    def loop(a, b):
+        h = b.clone()
+        for i in range(1, h.shape[1]):
+            h[:, i] += a[:, i] * h[:, i - 1]
+        return h
+
+    a, b = integers(2, 300, 3, high=3) - 1, integers(2, 300, 3)
+    fused_like_eager(scan, a, b, reference=loop)
+
+
+def test_index_add():
+    index = integers(200, high=90, dtype=torch.int64)
+    fused_like_eager(
+        lambda x, i, u: x.index_add(0, i, u, alpha=2), integers(99, 40), index, integers(200, 40)
+    )
+    many = integers(9000, high=4, dtype=torch.int64)
+    fused_like_eager(lambda i: i.new_zeros(4).index_add(0, i, torch.ones_like(i)), many)
+
+
+def test_the_gradient_of_an_embedding():
+    tokens, dy = integers(4, 50, high=30, dtype=torch.int64), integers(4, 50, 32)
+    table = integers(40, 32).requires_grad_()
+    embed = lambda table: F.embedding(tokens, table, padding_idx=3)  # noqa: E731
+    with report() as seen:
+        got = torch.autograd.grad(compiled(embed)(table), table, dy)
+    torch.testing.assert_close(got, torch.autograd.grad(embed(table), table, dy))
+    assert not [left for graph in seen.graphs for left in graph.left]
+
+
+@pytest.mark.parametrize("blocks", [False, True])
+def test_scaled_mm(blocks):
+    a, b = (integers(128, 512, high=3, dtype=torch.float8_e4m3fn) for _ in "ab")
+    scales = (
+        (integers(4, 128, high=3).T, integers(1, 4, high=3).T + 1)
+        if blocks
+        else (integers(128, 1), integers(1, 128))
+    )
+
+    def exact(a, b, sa, sb):
+        sa, sb = (s.repeat_interleave(128, dim) if blocks else s for s, dim in ((sa, 1), (sb, 0)))
+        return ((a.float() * sa) @ (b.float().T * sb)).bfloat16()
+
+    if DEVICE == "cuda" or not blocks:  # PyTorch has block scales only there.
+        product = lambda a, b, *scales: torch._scaled_mm(a, b.T, *scales, out_dtype=torch.bfloat16)  # noqa: E731
+        fused_like_eager(product, a, b, *scales, reference=exact, matmul="fuser")
+    fused_like_eager(exact, a, b, *scales)
+
+
+def test_int_mm_and_grouped_mm():
+    a, b = integers(32, 64, dtype=torch.int8), integers(48, 64, dtype=torch.int8)
+    fused_like_eager(lambda a, b: torch._int_mm(a, b.T), a, b, matmul="fuser")
+    x, w = integers(200, 64, dtype=torch.bfloat16), integers(3, 32, 64, dtype=torch.bfloat16)
+    ends = torch.tensor([37, 37, 200], dtype=torch.int32, device=DEVICE)
+    exact = lambda x, w, _: torch.cat([x[:37] @ w[0].T, x[37:] @ w[2].T])  # noqa: E731
+    grouped = lambda x, w, ends: torch._grouped_mm(x, w.mT, ends)  # noqa: E731
+    fused_like_eager(grouped, x, w, ends, reference=exact, matmul="fuser")

@@ -1,0 +1,114 @@
+"""Products of fp8, of int8 and in TF32, with scales, and by groups."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import fuser
+from fuser import ops
+
+BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+F32 = np.float32
+
+
+def scaled_rows(draw, m, n, k):
+    def product(a, b, rows, columns):
+        return ((a.astype(F32) * rows) @ (columns * b.astype(F32)).T).astype(BF16)
+
+    types = [(E4M3, E4M3), (E4M3, E5M2), (np.int8, np.int8)][draw.integers(3)]
+    operands = (integers(draw, t, side, k) for t, side in zip(types, (m, n), strict=True))
+    return product, *operands, scales(draw, m, 1), scales(draw, n, 1)
+
+
+def scaled_blocks(draw, m, n, k):
+    block = int(draw.choice([32, 64, 128]))
+
+    def product(a, b, sa, sb):
+        a = a.astype(F32) * np.repeat(sa.T, block, 1)
+        b = b.astype(F32) * np.repeat(np.repeat(sb, 128, 0), block, 1)
+        return (a @ b.T).astype(BF16)
+
+    n, k = n // 128 + 1, k // block + 2
+    operands = integers(draw, E4M3, m, k * block), integers(draw, E4M3, n * 128, k * block)
+    return product, *operands, scales(draw, k, m), scales(draw, n, k)
+
+
+def int8(draw, m, n, k):
+    def product(a, b):
+        return a.astype(np.int32) @ b.astype(np.int32)
+
+    return product, *(draw.integers(-128, 128, shape, np.int8) for shape in ((m, k), (k, n)))
+
+
+def tf32(draw, m, n, k):
+    return (lambda a, b: a @ b.T), integers(draw, F32, m, k), integers(draw, F32, n, k)
+
+
+def groups(draw, m, n, k):
+    def product(x, w, ends):
+        return ops.grouped_matmul(x, w, ends) * 2
+
+    dtype, ends = (BF16, np.float16, np.float64)[draw.integers(3)], draw.integers(0, m + 9, 5)
+    return product, integers(draw, dtype, m, k), integers(draw, dtype, 5, k, n), np.sort(ends)
+
+
+def integers(draw, dtype, *shape):
+    return draw.integers(-2, 3, shape).astype(dtype)
+
+
+def scales(draw, *shape):
+    return F32(2.0 ** draw.integers(-1, 2, shape))
+
+
+KINDS = (scaled_rows, scaled_blocks, int8, tf32, groups)
+
+
+@pytest.mark.parametrize("part", range(8))
+def test_random_products_are_exact(part, device, examples):
+    for seed in examples(16)[part::8]:
+        draw = np.random.default_rng(seed)
+        sizes = (
+            draw.integers(1, 20, 3) * draw.choice([1, 16, 16], 3)
+            + 1
+            - draw.integers(0, 4, 3).clip(0, 1)
+        )
+        fn, *args = KINDS[seed % len(KINDS)](draw, *map(int, sizes + (sizes == 1)))
+        got = fuser.jit(fn, device=device, tf32=True)(*args)
+        np.testing.assert_equal(got.astype(float), fn(*args).astype(float), f"seed {seed}")
+
+
+@pytest.mark.parametrize(
+    ("kind", "instruction"),
+    [(scaled_blocks, "f32.e4m3.e4m3"), (int8, "s32.s8.s8"), (tf32, "f32.tf32.tf32")],
+)
+def test_they_run_on_tensor_cores_in_one_kernel(kind, instruction):
+    fn, *args = kind(np.random.default_rng(0), 128, 128, 256)
+    lowered = fuser.jit(fn, device="sim", tf32=True).lower(*args)
+    assert len(lowered.kernels) == 1 and instruction in lowered.cuda
+    assert "tf32.tf32" not in fuser.jit(fn, device="sim").lower(*args).cuda
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 1e-3), (F32, 1e-5)])
+def test_long_sums_of_fp8_keep_their_bits(dtype, tolerance, device):
+    a, b = np.random.default_rng(0).uniform(0.5, 2, (2, 16, 4096)).astype(E4M3)
+    got = fuser.jit(lambda a, b: (a.astype(F32) @ b.astype(F32).T).astype(dtype), device=device)
+    np.testing.assert_allclose(got(a, b), a.astype(float) @ b.astype(float).T, tolerance)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_groups_keep_apart(arch):
+    """A NaN reaches only its own group, and ends that make no sense stay inside the arrays."""
+    draw = np.random.default_rng(0)
+    x, w = integers(draw, np.float16, 200, 64), integers(draw, np.float16, 4, 64, 32)
+    x[150:], w[1] = np.nan, np.nan
+    fused = fuser.jit(ops.grouped_matmul, device=fuser.Simulator(arch=arch))
+    want = np.concatenate([x[:37] @ w[0], x[37:150] @ w[2], np.zeros((50, 32))])
+    np.testing.assert_equal(fused(x, w, np.int32([37, 37, 150, 150])), want)
+    assert fused(x, w, np.int32([900, -5, 120, 7])).shape == (200, 32)
+
+
+def test_groups_that_do_not_fit_are_refused():
+    with pytest.raises(fuser.TraceError, match=r"\(8, 4\), \(2, 5, 3\), \(2,\)"):
+        fuser.jit(ops.grouped_matmul, device="sim")(
+            np.ones((8, 4)), np.ones((2, 5, 3)), np.int32([1, 2])
+        )
