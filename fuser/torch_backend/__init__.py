@@ -42,8 +42,15 @@ def backend(
         functools.partial(compiler.rewrite_whole, options=chosen),
         functools.partial(compiler.compile_forward, options=chosen),
         functools.partial(compiler.compile_backward, options=chosen),
+        _recorder() if chosen.cuda_graphs and chosen.device == "cuda" else None,
     )
     return lambda *args: (as_written if aot.in_forward_mode() else compiled)(*args)
+
+
+def _recorder() -> Callable[..., Any]:
+    from fuser.torch_backend.cuda_graphs import Recorder  # It imports much of Inductor.
+
+    return Recorder()
 
 
 def _obstacle(module: GraphModule, inputs: Sequence[Any], options: Options) -> str:

@@ -42,11 +42,13 @@ def trace(
     rewrite: Callable[[GraphModule], None],
     forward: Compiler,
     backward: Compiler,
+    record: Callable[..., Boxed] | None = None,
 ) -> Callable[..., Any]:
     """Turns Dynamo's graph into graphs of ATen ops, and has each compiled.
 
     `rewrite` sees the whole program once: in training, before it is cut into forward and backward.
     `backward` must accept None for the gradient of an output that the loss does not depend on.
+    With `record`, which wraps each compiled graph, such a gradient is zeros.
     """
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -58,19 +60,22 @@ def trace(
         return forward(graph)
 
     compiled = aot_autograd(
-        fw_compiler=_boxed(forward),
-        bw_compiler=_boxed(backward),
-        inference_compiler=_boxed(inference),
+        fw_compiler=_boxed(forward, record, "forward"),
+        bw_compiler=_boxed(backward, record, "backward"),
+        inference_compiler=_boxed(inference, record, "inference"),
         partition_fn=partition,
         decompositions=decompositions,
         keep_inference_input_mutations=True,
     )(module, inputs)
-    return _without_zero_gradients(compiled) if torch.is_grad_enabled() else compiled
+    return _without_zero_gradients(compiled) if torch.is_grad_enabled() and not record else compiled
 
 
-def _boxed(compiler: Compiler) -> Callable[..., Boxed]:
+def _boxed(
+    compiler: Compiler, record: Callable[..., Boxed] | None, kind: str
+) -> Callable[..., Boxed]:
     def compile_graph(module: GraphModule, example_inputs: object) -> Boxed:
         run = compiler(module)
+        run = record(run, module, example_inputs, kind) if record else run
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 

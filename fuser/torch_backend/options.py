@@ -17,7 +17,12 @@ from fuser.runtime.compile import find_device
 if TYPE_CHECKING:
     from fuser.backend_sim import Simulator
 
-_AUTOTUNES = {"default": False, "max-autotune": True, "max-autotune-no-cudagraphs": True}
+_MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"autotune": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
+}
 _MATMULS = ("auto", "fuser", "torch")
 
 
@@ -30,6 +35,7 @@ class Options:
     autotune: bool = False
     round_each_op: bool = True
     pipeline: Pipeline | None = None
+    cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
         if self.device not in ("cuda", "sim") and not isinstance(self.device, fuser.Simulator):
@@ -39,12 +45,12 @@ class Options:
 
     @staticmethod
     def parse(mode: str, options: Mapping[str, Any]) -> Options:
-        if mode not in _AUTOTUNES:
-            raise ArgumentError(f"fuser's modes are {', '.join(_AUTOTUNES)}, not {mode!r}")
+        if mode not in _MODES:
+            raise ArgumentError(f"fuser's modes are {', '.join(_MODES)}, not {mode!r}")
         known = [field.name for field in fields(Options)]
         for name in options.keys() - known:
             raise ArgumentError(f"fuser's options are {', '.join(known)}, not {name!r}")
-        chosen = Options(**{"autotune": _AUTOTUNES[mode], **options})
+        chosen = Options(**{**_MODES[mode], **options})
         if torch.backends.cuda.matmul.fp32_precision != "tf32":  # Dynamo guards this setting.
             return chosen
         return replace(chosen, pipeline=(chosen.pipeline or Pipeline.default()).with_tf32())

@@ -33,8 +33,7 @@ from fuser.passes.tensor.lowering.networks import longest_scan
 from fuser.passes.tensor.rewriting import Replacement, rewrite
 
 SHORT = 16
-LEAST_BLOCK = 256
-"""For a length that is symbolic, and may grow far."""
+LEAST_BLOCK, USUAL_BLOCK = 256, 4096
 _FOLDS = {REDUCERS[name].folds[0]: name for name in ("sum", "prod", "max", "min")}
 
 
@@ -59,6 +58,8 @@ def _expand(b: Builder, op: AssociativeScanOp, elementwise: bool) -> Replacement
     axis, length = op.axis, op.array.shape[op.axis]
     most = SHORT if elementwise else longest_scan(op)
     block = min(power_of_two(length.hi), power_of_two(max(estimate(length), LEAST_BLOCK)), most)
+    if estimate(length) > most:  # It takes two passes anyway, and smaller blocks overlap better.
+        block = min(block, USUAL_BLOCK)
     block = max(length.hi, 1) if length.hi <= SHORT else block
     count = ceildiv(length, block) if length.hi > block else ONE
     padded = [pad(b, x, axis, 0, count * block - length, 0) for x in op.args]

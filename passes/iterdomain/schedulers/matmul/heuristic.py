@@ -18,7 +18,6 @@ from fuser.passes.iterdomain.schedulers.matmul.options import MatmulOptions
 from fuser.passes.iterdomain.schedulers.matmul.plan import (
     ENOUGH_STAGES,
     MMA_M,
-    SCALED_STRIP,
     Footprint,
     Moves,
     Operand,
@@ -116,12 +115,11 @@ class _Model:
         self.promotes = problem.promotes
         self.may_split = problem.may_split
         self.groups = size((problem.groups.axis,)) if problem.groups else 1
-        if problem.scales:  # Few scales serve a tile whose strips lie inside blocks of columns.
+        if problem.scales:  # A tile that lies inside a block of columns has one scale for those.
             self.tile_depths = [size(depth(problem.products[0])[-1:])]
             if len(problem.columns) > 1:
-                self.tile_columns = [
-                    n for n in COLUMNS if math.gcd(n, SCALED_STRIP) in (n, SCALED_STRIP)
-                ]
+                inside = [n for n in COLUMNS if size(problem.columns[-1:]) % n == 0]
+                self.tile_columns = inside or COLUMNS
         elif problem.promotes:
             self.tile_depths = [PROMOTION]
         if problem.promotes and options.tile and options.tile[2] != self.tile_depths[0]:

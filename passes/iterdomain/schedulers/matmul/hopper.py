@@ -6,15 +6,13 @@ strip is stored while the next is computed.
 
 from __future__ import annotations
 
-import math
-
 from fuser.dialects.index import Var
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.loops import Bound, Tiles
 from fuser.passes.iterdomain.schedule import Stage
 from fuser.passes.iterdomain.schedulers.copies import by_threads
 from fuser.passes.iterdomain.schedulers.matmul.grid import Grid
-from fuser.passes.iterdomain.schedulers.matmul.plan import SCALED_STRIP, Plan
+from fuser.passes.iterdomain.schedulers.matmul.plan import Plan
 from fuser.passes.iterdomain.schedulers.matmul.problem import (
     Problem,
     alignment,
@@ -55,9 +53,8 @@ class _Hopper:
         own: list[Bound] = [*grid.place, (warpgroup, "TIDz")]
         if self.problem.promotes:
             partial = Tiles(product.rfactor([loops.position(k)], factor_out=True))
-            strip, column = loops.cut(grid.n, math.gcd(self.plan.tile[1], SCALED_STRIP))
-            loops.nest(grid.inside, [(step, "serial"), *own, (strip, "unroll")])
-            loops.put_last(rows, column).hold_as_accumulator(self.instruction.name)
+            loops.nest(grid.inside, [(step, "serial"), *own])
+            loops.put_last(rows, grid.n).hold_as_accumulator(self.instruction.name)
             loops = partial
             loops.nest([*grid.inside, (step, "serial")], own)
         else:

@@ -33,8 +33,6 @@ ACCUMULATORS = {1: 192, 2: 192, 3: 96}
 """By the number of warpgroups, the most registers that a thread can spare for accumulators."""
 RESERVED = 2048
 """Shared memory for mbarriers, a ticket, and the gaps that alignment leaves."""
-SCALED_STRIP = 64
-"""Columns that are promoted together."""
 MAX_STAGES = 8
 ENOUGH_STAGES = 3
 """A ring gives way to the epilogue's buffers, but not below this."""

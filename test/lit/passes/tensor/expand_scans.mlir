@@ -1,21 +1,30 @@
-// RUN: fuser-opt %s --expand-scans | FileCheck %s
+// RUN: fuser-opt %s --split-input-file --verify-diagnostics --expand-scans | FileCheck %s
 
-// CHECK-LABEL: @short(
-// CHECK-COUNT-15: tensor.map max(
-// CHECK-NOT: tensor.reduce
-// CHECK: tensor.return (%y)
-tensor.func @short(%x: !tensor.array<[5, 16], f32>) {
+// A very short scan is elementwise.
+// CHECK:      %{{.*}} = tensor.map max(%{{.*}}, %{{.*}})
+// CHECK:      %{{.*}} = tensor.map max(%{{.*}}, %{{.*}})
+// CHECK:      tensor.return (%y)
+tensor.func @f(%x: !tensor.array<[5, 3], f32>) {
   %y = tensor.scan max %x along 1
   tensor.return (%y)
 }
 
-// Within each block, the totals of the blocks, and a scan of those.
-// CHECK-LABEL: @long(
-// CHECK: tensor.pad %v before [0] after [12] with 0
-// CHECK: tensor.reduce sum
-// CHECK-NOT: tensor.scan
-// CHECK: %z = tensor.map add(
-tensor.func @long(%v: !tensor.array<[100], i64>) {
-  %z = tensor.scan sum %v along 0
-  tensor.return (%z)
+// -----
+
+// One block does a row.
+// CHECK:      %y = tensor.associative_scan (%x) along 0 by [add [0, 1]] gives [2] block 128
+tensor.func @f(%x: !tensor.array<[100], i64>) {
+  %y = tensor.scan sum %x along 0
+  tensor.return (%y)
+}
+
+// -----
+
+// A long one needs the totals of its blocks, and a scan of those.
+// CHECK:      %{{.*}} = tensor.associative_scan (%x) along 0 by [f32 [] 2.0, mul [0, 2], add [3,
+// CHECK-NEXT: %{{.*}} = tensor.associative_scan (%{{.*}}) along 0 by [f32 [] 2.0, mul [0, 2], add
+// CHECK-NEXT: %{{.*}} = tensor.associative_scan (%{{.*}}) along 0 by [f32 [] 2.0, mul [0, 2], add
+tensor.func @f(%x: !tensor.array<[100000], f32>) {
+  %y = tensor.associative_scan(%x) along 0 by [f32 [] 2.0, mul [0, 2], add [3, 1]] gives [4]
+  tensor.return (%y)
 }

@@ -1,0 +1,71 @@
+"""`mode="reduce-overhead"`: PyTorch's CUDA graph trees record the compiled graphs, as Inductor's.
+
+So results live in memory that the next step reuses, and parameters are not copied.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends import cudagraphs
+from torch._inductor import cudagraph_trees, cudagraph_utils
+from torch._inductor.utils import count_tangents, get_first_incompatible_cudagraph_node
+from torch.fx import GraphModule
+
+from fuser.dialects.errors import FuserWarning
+
+Boxed = Callable[[list[Any]], Any]
+
+
+class Recorder:
+    """For the graphs of one frame. A backward is recorded only after its forward."""
+
+    def __init__(self) -> None:
+        self._device: int | None = None
+
+    def __call__(self, run: Boxed, module: GraphModule, inputs: Sequence[Any], kind: str) -> Boxed:
+        if kind == "backward" and self._device is None:
+            return run
+        if reason := _obstacle(module):
+            warnings.warn(f"a graph runs without CUDA graphs: {reason}", FuserWarning, stacklevel=2)
+            return self._unrecorded(run) if kind == "backward" else run
+        self._device = cudagraphs.get_device_index(module)
+        static: Sequence[int] = range(count_tangents(module)) if kind == "backward" else _static()
+        return cudagraph_trees.cudagraphify_impl(
+            lambda arguments: list(run(arguments)),
+            list(inputs),
+            static,
+            device_index=self._device,
+            is_backward=kind == "backward",
+            is_inference=kind == "inference",
+            stack_traces=cudagraphs.get_stack_traces(module),
+            placeholders=cudagraph_utils.get_placeholder_info(module.graph),
+            mutated_input_idxs=tuple(cudagraphs.find_input_mutations(module.graph)),
+        )
+
+    def _unrecorded(self, backward: Boxed) -> Boxed:
+        """The trees must still hear that the step has reached its backward."""
+
+        def run(arguments: list[Any]) -> Any:
+            manager: Any = cudagraph_trees.get_manager(self._device or 0)
+            manager.set_to_running_backward()
+            return backward(arguments)
+
+        return run
+
+
+def _obstacle(module: GraphModule) -> str:
+    devices = cudagraphs.get_device_node_mapping(module)
+    if reason := cudagraph_utils.check_multiple_devices_or_any_cpu_nodes(devices):
+        return reason
+    node = get_first_incompatible_cudagraph_node(module)
+    return f"{node.target} cannot be recorded" if node else ""
+
+
+def _static() -> Sequence[int]:
+    """The inputs whose addresses stay the same, such as parameters."""
+    metadata = torch._guards.TracingContext.get().fw_metadata
+    return metadata.static_input_indices if metadata else ()
