@@ -49,7 +49,7 @@ def print_module(module: ModuleOp) -> str:
     """One file with all kernels of the module."""
     kernels = kernels_of(module)
     if not kernels and not isinstance(host.entry_point(module).body.first_op, host.ReturnOp):
-        raise IRError("the module has no kernel.func to print")
+        raise IRError("the module has no kernel.func to print; add --default, which lowers it")
     return join(map(print_kernel, kernels))
 
 

@@ -50,6 +50,8 @@ class Simulator:
         arch: str = "sm_90",
         count: bool = False,
     ) -> None:
+        if isinstance(seed, str):
+            raise ArgumentError(f"the first argument is the seed; write Simulator(arch={seed!r})")
         if arch not in TARGETS:
             raise ArgumentError(f"the simulator knows {', '.join(TARGETS)}, but not {arch!r}")
         if multiprocessors is not None and multiprocessors < 1:

@@ -47,7 +47,12 @@ class IRParser(Parser):
         try:
             return self.parse_module()
         except ParseError as error:
-            raise self._error(error.msg, error.span.start) from None
+            is_cut_off = error.span.start >= len(self.lexer.input.content.rstrip())
+            unclosed = is_cut_off and "in block definition" in error.msg
+            message = (
+                "the text ends inside a block; a closing `}` is missing" if unclosed else error.msg
+            )
+            raise self._error(message, error.span.start) from None
         except IRError as error:
             raise error if error.where else self._error(error.message, self.pos) from None
         except RecursionError:

@@ -305,6 +305,8 @@ def jit(
             raise ArgumentError(f"jit takes a function, not {fn!r}")
         if schedule is not None and not callable(schedule):
             raise ArgumentError(f"a schedule is a function of a fuser.Schedule, not {schedule!r}")
+        if isinstance(schedule, type):
+            raise ArgumentError(f"a schedule is an instance; write {schedule.__name__}()")
         if dynamic not in (None, True, False):
             raise ArgumentError(f"dynamic is True, False or None, not {dynamic!r}")
         if pipeline is not None and not isinstance(pipeline, Pipeline):

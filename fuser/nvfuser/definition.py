@@ -7,7 +7,7 @@ import functools
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,12 +17,19 @@ from fuser.dialects.dtypes import F64
 from fuser.dialects.errors import ArgumentError, FuserError
 from fuser.jitting.function import Jitted, jit
 from fuser.nvfuser import scripts
-from fuser.nvfuser.dtypes import DataType, Scalar, cast, element, torch_dtype_to_nvfuser_dtype
+from fuser.nvfuser.complexes import Pair
+from fuser.nvfuser.dtypes import (
+    PARTS,
+    DataType,
+    Scalar,
+    cast,
+    element,
+    torch_dtype_to_nvfuser_dtype,
+)
 from fuser.nvfuser.errors import DefinitionError, InputError, MissingOpError
 from fuser.nvfuser.record import OPS, Record, Value, number, traced_at
 from fuser.nvfuser.tensors import axes_by_stride
-from fuser.runtime.accuracy import mismatch, tolerance
-from fuser.runtime.libraries.torch import FROM_TORCH, LIBRARY
+from fuser.nvfuser.validation import compare
 from fuser.tracing import leaves
 from fuser.tracing.session import conform, spell, where
 from fuser.tracing.tracer import Tracer
@@ -74,6 +81,7 @@ class FusionDefinition:
         self._has_scalars = self._needs_seed = False
         self._permutations: list[list[int] | None] = []
         self._functions: dict[bool, Jitted] = {}
+        self._last_script = ""
 
     def __enter__(self) -> Self:
         """Starts the definition anew."""
@@ -121,7 +129,9 @@ class FusionDefinition:
         if is_cpu and sizes:
             raise ValueError("only a tensor of rank 0 can be is_cpu")
         axes_by_stride(stride_order, len(sizes))
-        value = record.value(element(dtype), len(sizes))
+        value = record.value(
+            PARTS.get(dtype) or element(dtype), len(sizes), is_complex=dtype in PARTS
+        )
         options = {"contiguity": contiguity, "dtype": dtype, "is_cpu": is_cpu}
         options |= {"stride_order": stride_order} if stride_order else {}
         record.write(value, "define_tensor", shape=sizes, **options)
@@ -152,14 +162,19 @@ class FusionDefinition:
         if isinstance(value, DataType):
             value, dtype = None, value
         value = value.item() if isinstance(value, np.generic) else value
-        is_real = isinstance(value, int | float | None)
-        record.check(is_real, f"define_scalar: a {type(value).__name__} is not supported")
+        is_number = isinstance(value, int | float | complex | None)
+        record.check(is_number, f"define_scalar: a {type(value).__name__} is not supported")
         if dtype is DataType.Null:
             dtype = torch_dtype_to_nvfuser_dtype(float if value is None else type(value))
-        fits = value is None or value - value == 0 or element(dtype).kind == "f"
+        part, is_complex = PARTS.get(dtype) or element(dtype), dtype in PARTS
+        fits = value is None or value - value == 0 or part.kind == "f"
+        fits = fits and (is_complex or not isinstance(value, complex))
         record.check(fits, f"define_scalar: {value} is no value of {dtype!r}")
-        constant = None if value is None else number(value, element(dtype))
-        scalar = record.value(element(dtype), None, constant=constant)
+        if value is not None and is_complex:
+            constant = Pair(value.real, value.imag).map(lambda x: number(x, part))
+        else:
+            constant = None if value is None else number(value, part)
+        scalar = record.value(part, None, constant=constant, is_complex=is_complex)
         record.write(scalar, "define_scalar", value, dtype=dtype)
         if value is None:
             self._inputs.append(_Input(scalar))
@@ -185,6 +200,8 @@ class FusionDefinition:
         if target is not None:
             is_input = any(target is x.value and target.is_tensor() for x in self._inputs)
             record.check(is_input, "add_output: alias_input must be an input tensor")
+            is_real = not (value.is_complex or target.is_complex)
+            record.check(is_real, "add_output: a complex input cannot be updated")
             fits = (value.element, value.ndim) == (target.element, target.ndim)
             record.check(fits, "add_output: alias_input must have the output's dtype and rank")
             is_free = all(output.target is not target for output in self._outputs)
@@ -195,37 +212,56 @@ class FusionDefinition:
         if target is None:
             self._permutations.append(np.argsort(axes).tolist() if value.order else None)
 
-    def execute(self, inputs: Sequence[Any], *, device: Any = None) -> list[Any]:
-        """Runs on the tensors' GPU, or in the simulator if they are on the CPU."""
-        results = self._call(Jitted.__call__, inputs, device)
+    def execute(
+        self,
+        inputs: Sequence[Any],
+        *,
+        device: Any = None,
+        save_repro_inputs: bool = False,
+        _enable_options: Sequence[str] = (),
+        _disable_options: Sequence[str] = (),
+    ) -> list[Any]:
+        """Runs on the tensors' GPU, or in the simulator if they are on the CPU.
+
+        The two lists of options steer nvFuser's own compiler, and have no effect here.
+        """
+        if save_repro_inputs:
+            self._last_script = self.repro_script_for(inputs)
+        return self._ordered(self._call(self._functions, inputs, device))
+
+    def last_repro_script(self) -> str:
+        self._record.check(self._last_script, "first call execute with save_repro_inputs=True")
+        return self._last_script
+
+    def validate(
+        self,
+        inputs: Sequence[Any],
+        reference_outputs: Sequence[Any] | None = None,
+        device: Any = None,
+        **options: Any,
+    ) -> list[Any]:
+        """The outputs. Raises unless they are close to the references, or else to float64's."""
+        references = reference_outputs
+        if references is None and self._functions and not self._needs_seed:
+            exact = functools.partial(self._fusion, exact=True)
+            functions = {True: jit(exact), False: jit(exact, device="sim")}
+            references = self._ordered(self._call(functions, inputs, device))
+        outputs = self.execute(inputs, device=device, **options)
+        if references is not None:
+            rounded = [x for s in self._record.statements for x in leaves(s.results)]
+            compare(outputs, references, inputs, [x.element for x in rounded])
+        return outputs
+
+    def _ordered(self, results: Sequence[Any]) -> list[Any]:
+        returned = [output.value for output in self._outputs if output.target is None]
+        pairs = zip(results, returned, strict=True)
+        results = [torch.view_as_complex(x) if value.is_complex else x for x, value in pairs]
         return [
             result if order is None else result.permute(order)
             for result, order in zip(results, self._permutations, strict=True)
         ]
 
-    def validate(
-        self, inputs: Sequence[Any], reference_outputs: Sequence[Any] | None = None
-    ) -> None:
-        """Raises unless the outputs are close to the references, or else to float64's."""
-        if reference_outputs is None:
-            self._call(Jitted.check, inputs, None)
-            return
-        outputs = self.execute(inputs)
-        if len(outputs) != len(reference_outputs):
-            counts = f"{len(outputs)} outputs, and {len(reference_outputs)} references"
-            raise InputError(f"there are {counts}", where())
-        tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
-        floats = [FROM_TORCH[x.dtype].numpy for x in tensors if x.is_floating_point()]
-        through = max(floats, key=tolerance, default=None)
-        terms = max((n for x in tensors for n in x.shape), default=1)
-        for position, pair in enumerate(zip(outputs, reference_outputs, strict=True)):
-            actual, exact = (LIBRARY.to_numpy(torch.as_tensor(x)) for x in pair)
-            per_output = max((x.numel() // max(actual.size, 1) for x in tensors), default=1)
-            reduction = max(terms, per_output)
-            if problem := mismatch(actual, exact, reduction=reduction, through=through):
-                raise InputError(f"output {position}: {problem}", where())
-
-    def _call(self, method: Callable[..., Any], inputs: Sequence[Any], device: Any) -> Any:
+    def _call(self, functions: dict[bool, Jitted], inputs: Sequence[Any], device: Any) -> Any:
         if not self._functions:
             raise DefinitionError("the definition must be complete before it runs", where())
         if not isinstance(inputs, tuple | list):
@@ -239,8 +275,13 @@ class FusionDefinition:
                 given[position] = _scalar(position, x, defined.value)
             elif not isinstance(x, torch.Tensor):
                 raise InputError(f"input {position} must be a torch tensor, not {type(x)}", where())
-            elif not defined.is_cpu and (place is None or x.is_cuda):
-                place = x.device
+            elif x.is_complex() != defined.value.is_complex:
+                kinds = f"as {defined.value.dtype()!r}, and is of {x.dtype}"
+                raise InputError(f"input {position} is defined {kinds}", where())
+            else:
+                given[position] = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+                if not defined.is_cpu and (place is None or x.is_cuda):
+                    place = x.device
         if place is None or device is not None or self._needs_seed:
             place = _choose(place, device)
             given.append(
@@ -249,26 +290,37 @@ class FusionDefinition:
                 else torch.empty(0, device=place)
             )
         try:
-            return method(self._functions[place.type == "cuda"], *given)
+            return functions[place.type == "cuda"](*given)
         except FuserError as error:
             if isinstance(error, RuntimeError):
                 raise
             kind = InputError if isinstance(error, ArgumentError) else DefinitionError
             raise kind(error.message, error.where) from error
 
-    def _fusion(self, *arguments: Any) -> tuple[Any, ...]:
-        """Replays the record. An argument after the inputs fixes the device, and is the seed."""
+    def _fusion(self, *arguments: Any, exact: bool = False) -> tuple[Any, ...]:
+        """Replays the record. An argument after the inputs fixes the device, and is the seed.
+
+        If `exact`, all arithmetic is in float64, and no input is updated.
+        """
         traced = {scalar: scalar.constant for scalar in self._constants}
 
         def define(value: Value, x: Any) -> None:
+            like = functools.partial(conformed, value)
+            traced[value] = x.map(like) if isinstance(x, Pair) else like(x)
+
+        def conformed(value: Value, x: Any) -> Any:
+            if exact and isinstance(x, Tracer) and value.element.kind == "f":
+                x = cast(cast(x, value.element) if value.element.is_narrow_float else x, F64)
             if isinstance(x, Tracer) and isinstance(x, Scalar) != value.is_scalar():
                 pin, x = x.pin, (Scalar if value.is_scalar() else Tracer)(x.value)
                 x.pin = pin
-            traced[value] = x
+            return x
 
         for position, (defined, x) in enumerate(zip(self._inputs, arguments, strict=False)):
+            if defined.value.is_complex:
+                x = Pair(x[..., 0], x[..., 1]) if defined.value.is_tensor() else Pair(*x)
             if defined.value.is_tensor():
-                _check_tensor(position, x, defined)
+                _check_tensor(position, x.re if isinstance(x, Pair) else x, defined)
             define(defined.value, x)
         seed = arguments[-1] if self._needs_seed else None
         for position, statement in enumerate(self._record.statements):
@@ -280,10 +332,18 @@ class FusionDefinition:
         results, updates = [], []
         for output in self._outputs:
             with traced_at("add_output", output.where):
-                x = cast(traced[output.value], output.value.element)
+                dtype = output.value.element
+                dtype, x = F64 if exact and dtype.kind == "f" else dtype, traced[output.value]
+                if isinstance(x, Pair):
+                    parts = np.broadcast_arrays(cast(x.re, dtype), cast(x.im, dtype))
+                    results.append(
+                        np.stack([np.transpose(p, output.axes) for p in parts], -1).copy()
+                    )
+                    continue
+                x = cast(x, dtype)
                 if output.target is None:
                     results.append(np.transpose(x, output.axes).copy())
-                else:
+                elif not exact:
                     updates.append((traced[output.target], x, output.where))
         for target, x, line in updates:
             with traced_at("add_output", line):
@@ -292,6 +352,10 @@ class FusionDefinition:
 
 
 def _scalar(position: int, x: Any, value: Value) -> Any:
+    if value.is_complex and isinstance(x, numbers.Complex):
+        return tuple(
+            _scalar(position, part, replace(value, is_complex=False)) for part in (x.real, x.imag)
+        )
     wanted = numbers.Real if value.element.kind == "f" else numbers.Integral
     if not isinstance(x, wanted | np.bool_):
         raise InputError(f"input {position} must be a {value.dtype()!r}, not {x!r}", where())

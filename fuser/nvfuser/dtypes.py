@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from fuser.dialects import dtypes
-from fuser.dialects.dtypes import BY_NUMPY, F32, I64, DType
+from fuser.dialects.dtypes import BY_NUMPY, F32, F64, I64, DType
 from fuser.nvfuser.errors import DefinitionError
 from fuser.runtime.libraries.torch import FROM_TORCH
 from fuser.tracing.numbers import DTYPES, Number
@@ -22,7 +23,7 @@ _KINDS = {"b": 0, "i": 1, "u": 1, "f": 2}
 
 
 class DataType(enum.Enum):
-    """Those whose value is a string exist only to be refused by name. Null means "not given"."""
+    """The last three exist only to be refused by name. Null means "not given"."""
 
     Double = dtypes.F64
     Float = dtypes.F32
@@ -46,6 +47,10 @@ class DataType(enum.Enum):
         return f"DataType.{self.name}"
 
 
+PARTS = {DataType.ComplexFloat: F32, DataType.ComplexDouble: F64}
+"""The type of the two parts of each complex type."""
+
+
 def element(dtype: Any) -> DType:
     if not isinstance(dtype, DataType):
         raise DefinitionError(f"expected a DataType, not {dtype!r}", where())
@@ -55,7 +60,9 @@ def element(dtype: Any) -> DType:
 
 
 def torch_dtype_to_nvfuser_dtype(dtype: Any) -> DataType:
-    """Also takes the Python types bool, int and float."""
+    """Also takes the Python types bool, int, float and complex."""
+    if dtype in (complex, torch.complex128, torch.complex64):
+        return DataType.ComplexFloat if dtype is torch.complex64 else DataType.ComplexDouble
     found = BY_NUMPY[np.dtype(dtype)] if dtype in (bool, int, float) else FROM_TORCH.get(dtype)
     if found is None or found not in {member.value for member in DataType}:
         raise DefinitionError(f"{dtype} is not supported", where())

@@ -7,6 +7,10 @@ class DefinitionError(TraceError, RuntimeError):
     """A definition is invalid, or is so at the sizes of these inputs."""
 
 
+class OperandTypeError(DefinitionError, TypeError):
+    """An op was given the wrong kind of thing."""
+
+
 class MissingOpError(DefinitionError, AttributeError):
     """`fd.ops` has no such op."""
 

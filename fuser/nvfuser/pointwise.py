@@ -77,6 +77,7 @@ _FAMILIES: dict[tuple[int, Rule], dict[str, Function]] = {
         "real": np.copy,
         "set": np.copy,
         "segment_set": np.copy,
+        "imag": np.zeros_like,
         "isreal": lambda x: np.ones_like(x, bool),
     },
     (1, _integral): {"bitwise_not": np.invert},

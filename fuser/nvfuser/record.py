@@ -10,7 +10,7 @@ import contextlib
 import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,10 @@ from fuser.dialects.dtypes import BOOL, F64, I64, DType
 from fuser.dialects.errors import TraceError
 from fuser.dialects.op import location
 from fuser.dialects.types import Array
-from fuser.nvfuser import pointwise, tensors
-from fuser.nvfuser.dtypes import DataType, dtype_of
-from fuser.nvfuser.errors import DefinitionError
+from fuser.nvfuser import complexes, pointwise, tensors
+from fuser.nvfuser.complexes import Pair
+from fuser.nvfuser.dtypes import PARTS, DataType, dtype_of
+from fuser.nvfuser.errors import DefinitionError, OperandTypeError
 from fuser.tracing import leaves, map_leaves
 from fuser.tracing.session import Session, current, where
 from fuser.tracing.tracer import Tracer
@@ -41,6 +42,8 @@ class Value:
     rank: int | None
     constant: Any = None
     order: Sequence[int] = ()
+    is_complex: bool = False
+    """Then `element` is the type of each part."""
 
     def __repr__(self) -> str:
         return f"{'c' if self.rank is None else 'tv'}{self.number}"
@@ -50,6 +53,8 @@ class Value:
         return self.rank or 0
 
     def dtype(self) -> DataType:
+        if self.is_complex:
+            return next(dtype for dtype, part in PARTS.items() if part is self.element)
         return DataType(self.element)
 
     def size(self, dim: int) -> Any:
@@ -79,6 +84,8 @@ class Statement:
         if self.needs_seed:
             kwargs |= {"rng_seed": seed, "rng_offset": position}
         with traced_at(self.name, self.where):
+            if any(map(complexes.is_complex, leaves((args, kwargs)))):
+                return complexes.apply(self.name, *args, **kwargs)
             return OPS[self.name](*args, **kwargs)
 
     @property
@@ -96,7 +103,8 @@ def traced_at(name: str, line: str) -> Iterator[None]:
             current().builder.location = location(file, int(number))
             yield
     except TraceError as error:
-        raise DefinitionError(error.message, line) from None
+        kind = OperandTypeError if isinstance(error.__context__, TypeError) else DefinitionError
+        raise kind(error.message, line) from None
 
 
 def number(value: Any, dtype: DType) -> Any:
@@ -109,6 +117,8 @@ def spell(x: Any) -> str:
     """Python source for an argument."""
     if isinstance(x, tuple | list):
         return f"[{', '.join(map(spell, x))}]"
+    if isinstance(x, complex):
+        return f"complex({spell(x.real)}, {spell(x.imag)})"
     return f'float("{x}")' if isinstance(x, float) and not math.isfinite(x) else repr(x)
 
 
@@ -152,10 +162,13 @@ class Record:
             and not any(isinstance(x, Value) and x.is_tensor() for x in leaves((args, kwargs)))
         )
         order = bound.arguments.get("stride_order", ())
-        results = map_leaves(
-            lambda x: self.value(dtype_of(x), None if is_scalar else x.ndim, order=order),
-            _probe(name, bound),
-        )
+
+        def value_like(x: Any) -> Value:
+            real, is_pair = (x.re, True) if isinstance(x, Pair) else (x, False)
+            rank = None if is_scalar else real.ndim
+            return self.value(dtype_of(real), rank, order=order, is_complex=is_pair)
+
+        results = map_leaves(value_like, _probe(name, bound))
         self.write(results, f"ops.{name}", *args, **kwargs)
         self.statements.append(Statement(name, args, kwargs, results, where()))
         return results
@@ -163,10 +176,8 @@ class Record:
     def _literal(self, leaf: Any) -> Any:
         leaf = leaf.item() if isinstance(leaf, np.generic) else leaf
         leaf = list(leaf) if isinstance(leaf, range) else leaf
-        known = isinstance(leaf, Value | DataType | bool | int | float | list | None)
-        self.check(
-            known, f"an op takes values of the definition and real numbers, not {type(leaf)}"
-        )
+        known = isinstance(leaf, Value | DataType | bool | int | float | complex | list | None)
+        self.check(known, f"an op takes values of the definition and numbers, not {type(leaf)}")
         return leaf
 
     def _check_literals(self, name: str, given: Mapping[str, Any]) -> None:
@@ -196,6 +207,9 @@ def _probe(name: str, bound: inspect.BoundArguments) -> Any:
     def sample(leaf: Any) -> Any:
         if not isinstance(leaf, Value):
             return leaf
+        if leaf.is_complex:
+            part = sample(replace(leaf, is_complex=False))
+            return Pair(part, part)
         if leaf.rank is None:
             return number(1, leaf.element)
         argument = current().builder.argument(Array.of([1] * leaf.rank, leaf.element))
@@ -203,6 +217,10 @@ def _probe(name: str, bound: inspect.BoundArguments) -> Any:
 
     if name == "reshape":
         bound.arguments["new_shape"] = [1] * len(bound.arguments["new_shape"])
+    elif name == "topk":
+        bound.arguments["k"] = min(k, 1) if type(k := bound.arguments["k"]) is int else k
+    elif name == "sdpfa_fwd" and isinstance(bound.arguments.get("dropout_p"), Value):
+        bound.arguments["dropout_p"] = 0
     elif name == "select" and type(index := bound.arguments["index"]) in (int, Value):
         is_index = type(index) is int or (index.is_scalar() and index.element.kind == "i")
         bound.arguments["index"] = 0 if is_index else index

@@ -32,6 +32,6 @@ def _like(x: Any) -> str:
         return spell(x)
     shape, strides = list(x.shape), list(x.stride())
     span = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-    draw = "randn(" if x.is_floating_point() else "randint(2, "
+    draw = "randn(" if x.is_floating_point() or x.is_complex() else "randint(2, "
     memory = f'torch.{draw}[{span if x.numel() else 0}], device="{x.device}").to({x.dtype})'
     return f"{memory}.as_strided({shape}, {strides})"

@@ -16,7 +16,9 @@ from xdsl.ir import SSAValue
 
 from fuser import ops
 from fuser.dialects.dtypes import F32, I64
+from fuser.dialects.tensor import selection
 from fuser.nvfuser.dtypes import DataType, cast, dtype_of, element, is_scalar, widened
+from fuser.tracing import ordering
 from fuser.tracing.session import builder, conform
 from fuser.tracing.shapes import along
 from fuser.tracing.tracer import Tracer
@@ -204,6 +206,8 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
         arg: Any, dims: Any = None, keepdim: bool = False, dtype: DataType = DataType.Null,
         *, dim: int | None = None,
     ) -> Any:  # fmt: skip
+        if isinstance(dims, DataType):
+            dims, dtype = None, dims
         axes = _axes(arg, dims if dim is None else dim)
         if dtype is DataType.Null:
             return function(arg, axes, keepdims=keepdim)
@@ -325,3 +329,44 @@ def embedding_fwd(
     norm = np.linalg.vector_norm(wide, axis=-1, keepdims=True, ord=order)
     limit = cast(max_norm, dtype_of(wide))
     return cast(wide * np.where(norm > limit, limit / (norm + 1e-7), 1), dtype_of(weight))
+
+
+@_op
+def argsort(arg: Any, dim: int, descending: bool = False, stable: bool = False) -> Any:
+    """It is always stable."""
+    if not arg.ndim:
+        return argsort(arg[None], dim)[0]
+    return Tracer(selection.argsort(builder(), *ordering.along(arg, dim), descending))
+
+
+@_op
+def topk(arg: Any, k: Any, dim: int = -1, largest: bool = True, sorted: bool = False) -> Any:
+    """The elements always come in order."""
+    return ordering.top_k(arg, k, dim, largest)
+
+
+@_op
+def grouped_mm(mat1: Any, mat2: Any, offsets: Any) -> Any:
+    _require((mat1.ndim, mat2.ndim) == (2, 3), "only groups of rows are supported")
+    return ops.grouped_matmul(mat1, mat2, offsets)
+
+
+@_op
+def sdpfa_fwd(
+    query: Any, key: Any, value: Any, bias: Any = None, mask: Any = None,
+    dropout_p: Any = None, is_causal: Any = None, scale: Any = None,
+) -> Any:  # fmt: skip
+    """The output, the log-sum-exp of each row, and a random state that nothing has drawn from."""
+    _require(dropout_p is None or dropout_p == 0, "dropout is not supported")
+    scores = _floats(query) @ _floats(key).mT
+    scores = scores * cast(query.shape[-1] ** -0.5 if scale is None else scale, dtype_of(scores))
+    scores = scores if bias is None else scores + bias
+    scores = scores if mask is None else np.where(mask, scores, -np.inf)
+    if is_causal:
+        rows, columns = map(ops.arange, scores.shape[-2:])
+        scores = np.where(rows[:, None] >= columns, scores, -np.inf)
+    top = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - np.where(top == -np.inf, 0, top))
+    total = weights.sum(-1, keepdims=True)
+    output = cast(weights * np.where(total == 0, 0, 1 / total), dtype_of(value)) @ value
+    return output, (top + np.log(total))[..., 0], ops.zeros(2, np.uint64), ops.zeros((), np.uint64)

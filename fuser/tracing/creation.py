@@ -64,9 +64,15 @@ def _asarray(a: Any, dtype: Any = None) -> Any:
     return x if dtype is None else x.astype(dtype, copy=False)
 
 
+def _contiguous(a: Any, dtype: Any = None) -> Any:
+    x = np.atleast_1d(_asarray(a, dtype))
+    return x if x.is_row_major() else x.copy()
+
+
 IMPLEMENTATIONS.update(
     {
-        np.array: lambda a, dtype=None: _asarray(a, dtype).copy(),
+        np.array: lambda a, dtype=None: _asarray(a, dtype).copy("K"),
+        np.ascontiguousarray: _contiguous,
         np.zeros: functools.partial(_filled, 0),
         np.empty: functools.partial(_filled, 0),
         np.ones: functools.partial(_filled, 1),

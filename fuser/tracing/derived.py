@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fuser.dialects.index import const
 from fuser.tracing.creation import arange, full
+from fuser.tracing.elementwise import apply
 from fuser.tracing.promotion import as_operand, as_tracer, as_value, loop_dtypes
 from fuser.tracing.session import current
 from fuser.tracing.shapes import along, for_each
@@ -275,3 +276,24 @@ IMPLEMENTATIONS.update(
         np.count_nonzero: lambda a, axis=None, **options: a.astype(bool).sum(axis, **options),
     }
 )
+
+
+def _special(op: str, x: Any) -> Any:
+    return Tracer(apply(op, _floats(x).value))
+
+
+@implements("scipy.special.xlogy")
+def _xlogy(x: Any, y: Any) -> Any:
+    return np.where((x == 0) & ~np.isnan(y), 0, x * np.log(_floats(y)))
+
+
+# SciPy's ufuncs are known by their names, so that it need not be installed.
+_SPECIAL = {
+    "erf": "erf",
+    "erfc": "erfc",
+    "erfinv": "erfinv",
+    "expit": "sigmoid",
+    "gammaln": "lgamma",
+}
+for _name, _op in _SPECIAL.items():
+    IMPLEMENTATIONS[f"scipy.special.{_name}"] = functools.partial(_special, _op)

@@ -213,6 +213,8 @@ def _call(
 ) -> Any:
     if ufunc in IMPLEMENTATIONS:
         result = IMPLEMENTATIONS[ufunc](*args, **options)
+    elif (special := f"scipy.special.{ufunc.__name__}") in IMPLEMENTATIONS:
+        result = IMPLEMENTATIONS[special](*args, **options)
     else:
         result = Tracer(_evaluate(ufunc, [as_operand(x) for x in args], **options))
     if out is None:

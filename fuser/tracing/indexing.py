@@ -23,6 +23,7 @@ from fuser.dialects.tensor.composite import keep_last, wrap_index
 from fuser.dialects.tensor.selection import reduce_by_bin
 from fuser.dialects.types import dtype_of
 from fuser.tracing.elementwise import apply, fit
+from fuser.tracing.masked import Masked, is_mask
 from fuser.tracing.numbers import as_expr
 from fuser.tracing.promotion import (
     as_operand,
@@ -194,13 +195,16 @@ def _select(x: Tracer, key: Any) -> _Selection:
     view = x.place.slice(*columns).reshape(tuple(shape))
     inner = broadcast_shapes(*map(shape_of, arrays.values()))
     arrays = {axis: broadcast(index, inner) for axis, index in arrays.items()}
-    is_mask = all(i.extent is not None for i in items if isinstance(i, _Positions))
-    may_repeat = any(isinstance(item, Tracer) for item in items) or not is_mask
+    are_masks = all(i.extent is not None for i in items if isinstance(i, _Positions))
+    may_repeat = any(isinstance(item, Tracer) for item in items) or not are_masks
     return _Selection(view, arrays, inner, at, may_repeat and product(inner) != 1)
 
 
 @implements(operator.getitem)
-def _getitem(x: Tracer, key: Any) -> Tracer:
+def _getitem(x: Tracer, key: Any) -> Any:
+    if is_mask(key):
+        conform(key.value, x.place.shape[: key.ndim])
+        return Masked(x.copy(), key.copy())
     found = _select(x, key)
     if found.arrays:
         value = builder().gather(found.view.get(), found.indices())
@@ -213,6 +217,12 @@ def _getitem(x: Tracer, key: Any) -> Tracer:
 
 @implements(operator.setitem)
 def _setitem(x: Tracer, key: Any, source: Any) -> None:
+    if isinstance(source, Masked):
+        whole = source.under(key) if is_mask(key) else source.known()
+        conform(whole.value, x.place.shape)
+        return x.assign(
+            np.where(key[(..., *[None] * (x.ndim - key.ndim))], whole.astype(x.dtype), x).value
+        )
     items = key if isinstance(key, tuple) else (key,)
     masks = [i for i, item in enumerate(items) if isinstance(item, Tracer) and item.dtype == bool]
     if len(masks) == 1 and all(

@@ -23,7 +23,7 @@ from fuser.tracing.tracer import Tracer
 _KINDS = {None: False, "quicksort": False, "heapsort": False, "mergesort": True, "stable": True}
 
 
-def _along(a: Any, axis: int | None) -> tuple[SSAValue, int]:
+def along(a: Any, axis: int | None) -> tuple[SSAValue, int]:
     """A network is made for one length, so a new length compiles again."""
     x = as_tracer(a).ravel() if axis is None else as_tracer(a)
     at, value = normalize_axis_index(axis or 0, x.ndim), x.value
@@ -42,7 +42,7 @@ def _is_stable(kind: str | None, stable: bool | None) -> bool:
 def sort(
     a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
 ) -> Tracer:
-    b, (x, at) = builder(), _along(a, axis)
+    b, (x, at) = builder(), along(a, axis)
     if _is_stable(kind, stable) and as_tracer(a).place.dtype.kind == "f":
         return Tracer(selection.take(b, x, selection.argsort(b, x, at), at))
     return Tracer(selection.sort_values(b, x, at))
@@ -53,14 +53,14 @@ def argsort(
     a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
 ) -> Tracer:
     _is_stable(kind, stable)
-    return Tracer(selection.argsort(builder(), *_along(a, axis if np.ndim(a) else None)))
+    return Tracer(selection.argsort(builder(), *along(a, axis if np.ndim(a) else None)))
 
 
-def top_k(x: Any, k: Any) -> tuple[Tracer, Tracer]:
-    b, (value, axis), count = builder(), _along(x, -1), operator.index(known(k))
-    if not 0 <= count <= (length := shape_of(value)[axis].hi):
-        raise ValueError(f"k is {count}, and the last axis has {length} elements")
-    places = selection.head(b, selection.argsort(b, value, axis, True, count), axis, count)
+def top_k(x: Any, k: Any, axis: int = -1, largest: bool = True) -> tuple[Tracer, Tracer]:
+    b, (value, axis), count = builder(), along(x, axis), operator.index(known(k))
+    if count not in range((length := shape_of(value)[axis].hi) + 1):
+        raise ValueError(f"k is {count}, and the axis has {length} elements")
+    places = selection.head(b, selection.argsort(b, value, axis, largest, count), axis, count)
     return Tracer(selection.take(b, value, places, axis)), Tracer(places)
 
 

@@ -18,7 +18,7 @@ from fuser.dialects.types import Array, array_of
 from fuser.tracing.numbers import Number, Size, compute
 from fuser.tracing.patterns import from_indices
 from fuser.tracing.session import Shape, builder, current
-from fuser.tracing.stand_in import StandIn
+from fuser.tracing.stand_in import Deferred, StandIn
 from fuser.tracing.tracer import Tracer
 from fuser.tracing.tree import leaves
 
@@ -58,10 +58,15 @@ def as_tracer(x: Any) -> Tracer:
     """`x` as an array. A Python number becomes one of rank 0, as in `np.asarray`."""
     if isinstance(x, Tracer):
         return x
+    if isinstance(x, Deferred):
+        traced: Tracer | None = x.traced()
+        return as_tracer(np.ndarray.view(x, np.ndarray)) if traced is None else traced
     if isinstance(x, Number):
         fits = x.kind is not int or isinstance(x, Size) or _fits(x, I64)
         return Tracer(x.in_program()) if x.is_live and fits else as_tracer(x.known())
-    if isinstance(x, tuple | list) and any(isinstance(leaf, StandIn) for leaf in leaves(x)):
+    if isinstance(x, tuple | list) and any(
+        isinstance(leaf, StandIn | Deferred) for leaf in leaves(x)
+    ):
         parts: list[Any] = [as_tracer(part) for part in x]
         return as_tracer(np.stack(parts))
     if is_array(x) and not isinstance(x, np.ndarray):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,8 +21,7 @@ IMPLEMENTATIONS: dict[object, Callable[..., Any]] = {}
 
 UNKNOWN = "cannot be traced; see fuser.ops, or compute it outside and pass the result in"
 _SHAPED_BY_DATA = (
-    np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, np.compress, np.bincount,
-    np.trim_zeros,
+    np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, np.compress, np.trim_zeros,
 )  # fmt: skip
 _TYPED_BY_OUT = (np.sum, np.prod, np.cumsum, np.cumprod, np.nansum, np.nanprod)
 _CONVERT = "keep it an array: convert with x.astype, and use NumPy's functions rather than math's"
@@ -45,9 +44,27 @@ def call(key: object, name: str, args: Sequence[Any], kwargs: Mapping[str, Any])
         if key in _SHAPED_BY_DATA:
             raise refusal(f"{name}: the shape would depend on the data; mask with np.where instead")
         raise refusal(f"{name} {UNKNOWN}")
+    args, kwargs = map_leaves(_in_trace, (args, dict(kwargs)))
     row_major = all(x.is_row_major() for x in leaves(args) if isinstance(x, StandIn))
     with current().operation(name, row_major):
         return IMPLEMENTATIONS[key](*args, **kwargs)
+
+
+class Deferred(np.ndarray[Any, Any]):
+    """A real array, whose place a tracer may take."""
+
+    goes_first = True
+    """It handles any ufunc that it is an operand of."""
+
+    def traced(self, now: bool = False) -> Any:
+        """That tracer, or None. With `now`, there is one."""
+        raise NotImplementedError
+
+
+def _in_trace(x: Any) -> Any:
+    if not isinstance(x, Deferred):
+        return x
+    return np.ndarray.view(x, np.ndarray) if (tracer := x.traced()) is None else tracer
 
 
 class StandIn:
@@ -64,6 +81,8 @@ class StandIn:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
+        if any(getattr(type(x), "goes_first", False) for x in leaves((args, kwargs))):
+            return NotImplemented  # Its turn comes next.
         if any(type(x) is np.ndarray for x in kwargs.get("out", ())) and _are_known(args):
             return getattr(ufunc, method)(*_known(args), **kwargs)
         result = call(method, name, (ufunc, *args), kwargs)
@@ -72,9 +91,11 @@ class StandIn:
         return result
 
     def __array_function__(
-        self, function: Any, types: object, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, function: Any, types: Iterable[type], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         name = f"{function.__module__}.{function.__name__}".replace("numpy", "np")
+        if any(issubclass(t, Deferred) for t in types):
+            return NotImplemented
         is_numpys = function not in IMPLEMENTATIONS or function is np.copyto
         if is_numpys and _are_known((args, kwargs)):
             return function(*_known(args), **_known(kwargs))
@@ -90,6 +111,13 @@ class StandIn:
         result = self.__array_function__(function, types, args, {**kwargs, "out": None})
         call(np.copyto, name, (kwargs["out"], result), {})
         return kwargs["out"]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *details: Any, **more: Any) -> Any:
+        raise refusal(
+            f"torch's {function.__name__} cannot be traced, since fuser.jit takes NumPy code; for "
+            'PyTorch code use torch.compile(fn, backend="fuser")'
+        )
 
     def known(self, user: str = "", way_out: str = _CONVERT) -> Any:
         if self.pin is None:

@@ -16,6 +16,8 @@ from fuser.dialects.tensor.builder import Builder
 from fuser.dialects.tensor.host import WriteOp, entry_point
 from fuser.dialects.types import Array, array_of
 from fuser.tracing.arithmetic import Argument, Arithmetic
+from fuser.tracing.fresh import replacing
+from fuser.tracing.masked import Masked
 from fuser.tracing.numbers import Number, size_of
 from fuser.tracing.promotion import as_tracer, is_array
 from fuser.tracing.session import Describe, Session, refusal
@@ -108,7 +110,8 @@ def trace(
         args = [enter_all(arg, names.get(i)) for i, arg in enumerate(args)]
         kwargs = {name: enter_all(arg, name) for name, arg in (kwargs or {}).items()}
         given = leaves((args, kwargs))
-        returned = fn(*args, **kwargs)
+        with replacing():
+            returned = fn(*args, **kwargs)
         if list(map(id, leaves((args, kwargs)))) != list(map(id, given)):
             raise refusal(
                 "the function changes a list or a dict that it was given; update the arrays in "
@@ -126,6 +129,8 @@ def trace(
                     return leaf.value
                 session.arithmetic.returned.append(leaf.position)
                 return _Slot("numbers", len(session.arithmetic.returned) - 1)
+            if isinstance(leaf, Masked):
+                leaf.known()
             if is_array(leaf):
                 slots[id(leaf)] = _Slot("results", len(results))
                 results.append(as_tracer(leaf).value)

@@ -136,6 +136,9 @@ class Tracer(StandIn):
     def copy(self, order: str = "C") -> Any:
         return self._method(np.copy, order)
 
+    def sort(self, axis: int = -1, *args: Any, **options: Any) -> None:
+        self[...] = self._method(np.sort, axis, *args, **options)
+
     def fill(self, value: Any) -> None:
         self[...] = value
 

@@ -352,10 +352,8 @@ def test_random_numbers_follow_pytorchs_generator():
         (lambda fd, x: fd.ops.bitwise_and(x, 1), "not DataType.Float"),
         (lambda fd, x: fd.ops.where(x, x, x), "DataType.Bool"),
         (lambda fd, x: fd.ops.gather(x, x, 0), "an index is an integer"),
-        (lambda fd, x: fd.ops.cast(x, DataType.ComplexFloat), "ComplexFloat is not supported"),
-        (lambda fd, x: fd.ops.sdpfa_fwd(x, x, x), "fd.ops.sdpfa_fwd is not supported"),
-        (lambda fd, x: fd.ops.argsort(x, 0), "fd.ops.argsort is not supported"),
-        (lambda fd, x: fd.define_scalar(1j), "complex is not supported"),
+        (lambda fd, x: fd.ops.sdpfa_bwd(x, x, x), "fd.ops.sdpfa_bwd is not supported"),
+        (lambda fd, x: fd.ops.topk(x, -1), "k is -1"),
         (lambda fd, x: fd.define_tensor([-2]), "a size is -1 or more"),
         (lambda fd, x: fd.define_tensor([2, 2], [True]), "1 entries for 2 axes"),
         (lambda fd, x: fd.define_tensor([2], dtype=DataType.Float4_e2m1fn), "Float4_e2m1fn is not"),
@@ -383,7 +381,7 @@ def test_an_invalid_definition_is_refused_at_its_line(build, message):
         (lambda: [rand(2, 4), 1.5], "input 1 must be a DataType.Int"),
         (lambda: [rand(2, 5), 1], r"defined as \(-1, 4\) of float32, and is \(2, 5\)"),
         (lambda: [rand(2, 4).half(), 1], "of float16"),
-        (lambda: [rand(2, 4).cfloat(), 1], "complex64 are not supported"),
+        (lambda: [rand(2, 4).cfloat(), 1], "is of torch.complex64"),
     ],
 )
 def test_inputs_that_do_not_fit_are_refused(inputs, message):

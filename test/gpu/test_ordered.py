@@ -76,7 +76,7 @@ def test_a_combiner_may_use_other_values(device):
 @pytest.mark.parametrize(
     ("fn", "message"),
     [
-        (lambda x: ops.top_k(x, 9), "k is 9, and the last axis has 8"),
+        (lambda x: ops.top_k(x, 9), "k is 9, and the axis has 8"),
         (lambda x: ops.associative_scan(lambda a, b: a > b, x, 1), "gives .bool."),
         (lambda x: ops.associative_scan(lambda a, b: a[:, ::-1] + b, x, 1), "mixes elements"),
         (lambda x: ops.associative_scan(lambda a, b: a.sum() + b, x, 1), "mixes elements"),

@@ -127,6 +127,14 @@ x.{{sum|prod|max|min|mean|any|all|var|std}}({_AXIS}{_KEEP})
 np.{{sum|prod|mean|max|nansum|var|cumsum|cumprod}}(x[None], 0, out=o{{|[None]}})
 np.{{sum|prod|mean|max|std}}(t, 0, out=o)
 np.{{cumsum|cumprod}}(x, 1, out=o)
+np.{{sort|argsort}}(x, {{None|0|-1}}, stable=True)
+np.median(x, {{None|0|-1}}{{|, keepdims=True}})
+np.{{quantile|percentile}}(x.astype(np.float64), {{0.3|[0.25, 1]}}, {{None|0}})
+np.{{cov|corrcoef}}(x.astype(np.int8){{|, rowvar=False}})
+np.gradient(x.astype(np.float64){{|, 0.5}}, axis={{0|1}})
+np.histogram(x.astype(np.int8), {{[0, 1, 5]|4, (0, 8)}})[0]
+np.ascontiguousarray(x.T)
+np.bincount(np.ravel(x > 0), minlength=3)
 np.{{max|min|amax|amin|nanmax|nanmin|ptp|any|all|count_nonzero}}(x, axis={_AXIS}{_KEEP})
 np.{{max|min}}(x, {{0|None}}, initial={{1|7}}{{|, where=b}})
 np.{{mean|nanmean|var|std|nanvar|nanstd}}(x, {_AXIS}{{|, dtype=float|, where=b}}{_KEEP})
@@ -265,7 +273,9 @@ class Call:
         return f"{self.text}\nT = {self.scope['T']}{given}"
 
     def expected(self):
-        """NumPy's results and arguments; None if it raises, or gives what the manual leaves open."""
+        """NumPy's results and arguments; None if it raises, or gives what the manual
+        leaves open.
+        """
         arguments = self.arguments()
         with warnings.catch_warnings(record=True, action="always") as seen:
             try:
@@ -291,7 +301,9 @@ def difference(actual, expected, loosest):
 
 
 def compare(call, run):
-    """Asserts that `run(function, *arguments)` does what NumPy does. Says if NumPy had an answer."""
+    """Asserts that `run(function, *arguments)` does what NumPy does. Says if NumPy
+    had an answer.
+    """
     __tracebackhide__ = True
     if (expected := call.expected()) is None:
         return False

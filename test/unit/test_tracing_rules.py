@@ -23,11 +23,11 @@ def run(fn, *args):
 
 
 def assign_to_zeros(x):
-    np.zeros(x.shape)[0] = x[0]
+    np.tri(*x.shape)[0] = x[0]
 
 
 def accumulate_in_zeros(x):
-    np.add(x, 1, out=np.zeros(x.shape))
+    np.add(x, 1, out=np.tri(*x.shape))
 
 
 def update_broadcast(x):
@@ -45,7 +45,7 @@ def update_uncertain_reshape(x):
     [
         (lambda x: x if x.sum() > 0 else -x, "a branch .* np.where"),
         (lambda x: max(x[0, 0], 0), "a branch .* np.where"),
-        (lambda x: np.asarray(x), "astype"),
+        (lambda x: np.float32(x), "astype"),
         (lambda x: math.sqrt(x.sum()), "NumPy's functions rather than math's"),
         (lambda x: x.sum().item(), r"item\(\) needs an array's values"),
         (lambda x: x[x > 0], "depend on the data; use np.where"),
@@ -54,7 +54,7 @@ def update_uncertain_reshape(x):
         (lambda x: x.nonzero(), "np.nonzero: the shape would depend on the data"),
         (lambda x: x[: x.argmax()], "a slice bound .* np.arange"),
         (lambda x: TABLE[x.argmax(1)], "fuser.ops.take"),
-        (lambda x: np.sort(x), "np.sort cannot be traced"),
+        (lambda x: np.partition(x, 1), "np.partition cannot be traced"),
         (lambda x: np.linalg.inv(x), "np.linalg.inv cannot be traced"),
         (lambda x: np.frexp(x), "np.frexp: it cannot be traced"),
         (lambda x: np.subtract.reduce(x), "only these ufuncs"),

@@ -8,9 +8,11 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
-from fuser.dialects.tensor.compute import ProductOp
+from fuser.dialects.tensor.compute import MatmulOp, ProductOp
+from fuser.dialects.tensor.views import ViewOp
+from fuser.passes.tensor.factors import block_scaled
 from fuser.passes.tensor.graph import size_in_bytes
 from fuser.passes.tensor.segmentation.cost import ARRAY_SIZE, LAUNCH, MAX_SIZE, measure, time
 from fuser.passes.tensor.segmentation.in_place import reads_in_step
@@ -157,16 +159,16 @@ class _Fusion:
 
 
 def _matmul_inputs(group: Group) -> set[SSAValue]:
-    """What the matmuls of `group` read, down to the stored values."""
-    found: set[SSAValue] = set()
-    pending = [x for op in group.ops if isinstance(op, ProductOp) for x in op.operands]
-    while pending:
-        value = pending.pop()
-        if value in group.reads or isinstance(value.owner, ProductOp):
+    """The stored values that the matmuls of `group` read."""
+    found = set()
+    for op in group.ops:
+        operands = [*op.operands] if isinstance(op, ProductOp) else []
+        for factor in block_scaled(op) if isinstance(op, MatmulOp) else ():
+            operands += [part.source for part in (factor.narrow, *factor.scales)]
+        for value in operands:
+            while value not in group.reads and isinstance(value.owner, ViewOp):
+                value = value.owner.source
             found.add(value)
-        elif value not in found and isinstance(value.owner, Operation):
-            found.add(value)
-            pending += value.owner.operands
     return found
 
 

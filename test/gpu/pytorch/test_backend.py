@@ -74,12 +74,12 @@ def test_max_autotune_gives_the_same_values():
 
 def test_the_report_says_what_was_left_and_why():
     def f(x):
-        return (x * 2).sort().values.sum(1)
+        return (x * 2).kthvalue(2, 1, True).values.sum(1)
 
-    seen = same_as_eager(f, rand(3, 8), left=["sort"])
+    seen = same_as_eager(f, rand(3, 8), left=["kthvalue"])
     assert seen.fused == {"aten.mul": 1, "aten.sum": 1}
     assert "2 ops fused in 2 regions" in str(seen)
-    assert f"aten.sort 1: fuser has no rule for it (first at {__file__}:" in str(seen)
+    assert f"aten.kthvalue 1: fuser has no rule for it (first at {__file__}:" in str(seen)
 
 
 def test_complex_numbers_stay_with_pytorch():

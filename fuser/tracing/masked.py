@@ -1,0 +1,102 @@
+"""`x[mask]`, for the uses whose shapes do not in the end depend on the data."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from xdsl.ir import Operation, SSAValue
+
+from fuser.dialects.errors import TraceError
+from fuser.dialects.reducers import identity_of
+from fuser.tracing.session import refusal, where
+from fuser.tracing.stand_in import StandIn
+from fuser.tracing.tracer import Tracer
+
+_REDUCTIONS = ("sum", "prod", "mean", "var", "std", "any", "all", "max", "min")
+_WAY_OUT = (
+    "a mask would make the shape depend on the data; use np.where(mask, a, b), or the `where=` of "
+    "a reduction"
+)
+
+
+class Masked(StandIn):
+    """All the elements of an array, of which only those count where `mask` holds.
+
+    It may meet scalars and others of the same mask, be reduced whole, or be assigned under it.
+    """
+
+    goes_first = True
+
+    def __init__(self, whole: Any, mask: Any) -> None:
+        self.whole, self.mask, self._where = whole, mask, where()
+
+    def under(self, mask: Any) -> Any:
+        if not _are_equal(self.mask.value, mask.value):
+            raise refusal(_WAY_OUT)
+        return self.whole
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method != "__call__" or kwargs or ufunc.signature or ufunc.nout > 1:
+            raise refusal(_WAY_OUT)
+        if any(not isinstance(x, Masked) and np.ndim(x) for x in args):
+            raise refusal(_WAY_OUT)
+        operands = (x.under(self.mask) if isinstance(x, Masked) else x for x in args)
+        return Masked(ufunc(*operands), self.mask)
+
+    def update(self, python: Callable[..., Any], ufunc: np.ufunc, other: Any) -> Any:
+        np.copyto(self.whole, ufunc(self, other).whole)
+        return self
+
+    def __array_function__(self, function: Any, types: object, args: Any, kwargs: Any) -> Any:
+        if function.__name__ not in _REDUCTIONS or len(args) > 1 or kwargs:
+            raise refusal(_WAY_OUT)
+        shown = self.mask[(..., *[None] * (self.whole.ndim - self.mask.ndim))]
+        if function.__name__ in ("max", "min"):
+            nothing = identity_of(function.__name__, self.whole.place.dtype)
+            return function(self.whole, where=shown, initial=nothing)
+        return function(self.whole, where=np.broadcast_to(shown, self.whole.shape))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _REDUCTIONS:
+            return functools.partial(getattr(np, name), self)
+        if name == "astype":
+            return lambda dtype: Masked(self.whole.astype(dtype), self.mask)
+        if name == "dtype":
+            return self.whole.dtype
+        raise AttributeError(name) if name.startswith("_") else refusal(_WAY_OUT)
+
+    def known(self, user: str = "", way_out: str = "") -> Any:
+        raise TraceError(_WAY_OUT, self._where)
+
+    def __len__(self) -> int:
+        raise refusal(_WAY_OUT)
+
+    def __getitem__(self, key: Any) -> Any:
+        raise refusal(_WAY_OUT)
+
+
+def is_mask(key: Any) -> bool:
+    return isinstance(key, Tracer) and key.dtype == bool and key.ndim > 0
+
+
+def _are_equal(a: SSAValue, b: SSAValue) -> bool:
+    """Whether two values are computed alike, as those of `x > 0` written twice are."""
+    pending, seen = [(a, b)], set()
+    while pending:
+        if (pair := pending.pop()) in seen or pair[0] is pair[1]:
+            continue
+        seen.add(pair)
+        x, y = (value.owner for value in pair)
+        if not isinstance(x, Operation) or not isinstance(y, Operation):
+            return False
+        forms = [
+            (op.name, op.properties, len(op.operands), op.results.index(v), v.type)  # type: ignore[arg-type]
+            for op, v in zip((x, y), pair, strict=True)
+        ]
+        if forms[0] != forms[1]:
+            return False
+        pending += zip(x.operands, y.operands, strict=True)
+    return True

@@ -1,0 +1,121 @@
+"""Quantiles, covariances, differences and histograms, in terms of other NumPy functions."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from fuser.tracing.numbers import known
+from fuser.tracing.promotion import as_tracer
+from fuser.tracing.shapes import along
+from fuser.tracing.stand_in import implements
+
+
+def _floats(x: Any, dtype: Any = None) -> Any:
+    array: Any = as_tracer(x)
+    return array.astype(dtype or (array.dtype if array.place.dtype.kind == "f" else np.float64))
+
+
+def _sorted(a: Any, axis: Any) -> tuple[Any, tuple[int, ...]]:
+    """The axes as one, which comes first and is sorted; and which they were."""
+    x = _floats(a)
+    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+    rest = [extent for at, extent in enumerate(x.shape) if at not in axes]
+    rows = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*rest, -1)
+    return np.moveaxis(np.sort(rows), -1, 0), axes
+
+
+def _or_nan(result: Any, ordered: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+    result = np.where(np.isnan(ordered[-1]), ordered[-1], result)
+    added = [axis + result.ndim - ordered.ndim + 1 for axis in axes]
+    return np.expand_dims(result, added) if keepdims else result[()]
+
+
+@implements(np.median)
+def _median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    ordered, axes = _sorted(a, axis)
+    middle = ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1]
+    return _or_nan(middle.mean(0), ordered, axes, keepdims)
+
+
+@implements(np.quantile)
+def _quantile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """By linear interpolation, at fractions that are known while tracing."""
+    (ordered, axes), fractions = _sorted(a, axis), np.asarray(q := known(q), np.float64)
+    if not ((fractions >= 0) & (fractions <= 1)).all():
+        raise ValueError("a quantile is from 0 to 1")
+    places = fractions * (len(ordered) - 1)
+    below = np.floor(places).astype(np.int64)
+    low, high = ordered[below], ordered[np.minimum(below + 1, len(ordered) - 1)]
+    weight = (places - below)[(..., *[None] * (ordered.ndim - 1))]
+    weight = weight.item() if type(q) in (int, float) else weight
+    gap = high - low
+    between = np.where(weight < 0.5, low + gap * weight, high - gap * (1 - weight))
+    return _or_nan(between, ordered, axes, keepdims)
+
+
+@implements(np.percentile)
+def _percentile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    fractions = q / 100 if type(q := known(q)) in (int, float) else np.divide(q, 100)
+    return _quantile(a, fractions, axis, keepdims=keepdims)
+
+
+@implements(np.cov)
+def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
+    parts = [_floats(x, np.float64) for x in (m, y) if x is not None]
+    if any(x.ndim > 2 for x in parts):
+        raise ValueError("an operand has more than two axes")
+    x = np.concatenate([np.atleast_2d(x if rowvar else x.T) for x in parts])
+    centred, lost = x - x.mean(1, keepdims=True), (not bias) if ddof is None else ddof
+    return np.squeeze(centred @ centred.T / max(x.shape[1] - lost, 0))
+
+
+@implements(np.corrcoef)
+def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
+    c = _cov(x, y, rowvar)
+    if not c.ndim:
+        return c / c
+    deviations = np.sqrt(np.diag(c))
+    return np.clip(c / deviations[:, None] / deviations, -1, 1)
+
+
+@implements(np.gradient)
+def _gradient(f: Any, *spacing: Any, axis: Any = None) -> Any:
+    x = _floats(f)
+    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+    steps = spacing * len(axes) if len(spacing) == 1 else spacing or (1.0,) * len(axes)
+    if len(steps) != len(axes) or any(map(np.ndim, steps)) or any(x.shape[a] < 2 for a in axes):
+        raise ValueError("it needs one spacing for each axis, and two elements along it")
+
+    def slope(at: int, later: slice, earlier: slice, distance: Any) -> Any:
+        return (along(x, at, later) - along(x, at, earlier)) / distance
+
+    results = [
+        np.concatenate([
+            slope(at, slice(1, 2), slice(1), step),
+            slope(at, slice(2, None), slice(-2), 2 * step),
+            slope(at, slice(-1, None), slice(-2, -1), step),
+        ], at).astype(x.dtype)
+        for at, step in zip(axes, steps, strict=True)
+    ]  # fmt: skip
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+@implements(np.histogram)
+def _histogram(a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None) -> Any:
+    x: Any = as_tracer(a).ravel()
+    if np.ndim(bins):
+        edges: Any = as_tracer(bins)
+    else:
+        count, dtype = operator.index(bins), _floats(x).dtype
+        low, high = (_floats(end, dtype) for end in range or (x.min(), x.max()))
+        low, high = np.where(low == high, low - 0.5, low), np.where(low == high, high + 0.5, high)
+        edges = np.append(np.arange(count, dtype=dtype) * ((high - low) / count) + low, high)
+    count = len(edges) - 1
+    places = np.where(x == edges[-1], count, np.searchsorted(edges, x, "right"))
+    amounts = None if weights is None else as_tracer(weights).ravel()
+    totals = np.bincount(places, amounts, count + 2)[1:-1]
+    return totals if amounts is None else totals.astype(amounts.dtype), edges
