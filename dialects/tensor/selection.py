@@ -31,8 +31,8 @@ def _reversed(b: Builder, key: SSAValue) -> SSAValue:
 
 def sort_values(b: Builder, x: SSAValue, axis: int, descending: bool = False) -> SSAValue:
     """Zeros and NaNs of different signs come in any order."""
-    (result,) = b.insert(SortOp([_as_key(b, x)], axis=axis)).results
-    result, shape = b.cast(result, dtype_of(x)), shape_of(x)
+    keys = b.insert(SortOp([_as_key(b, x)], axis=axis)).result
+    result, shape = b.cast(keys, dtype_of(x)), shape_of(x)
     if not descending:
         return result
     last = [(extent - 1) * (at == axis) for at, extent in enumerate(shape)]

@@ -174,7 +174,8 @@ def _promoted(operands: tuple[Any, ...]) -> list[Pair]:
     reals = [
         x.re if isinstance(x, Pair) else 0.0 if isinstance(x, complex) else x for x in operands
     ]
-    wide = all(map(is_scalar, reals)) or promote(reals) is F64
+    are_scalars = all(map(is_scalar, reals))
+    wide = any(dtype_of(x) is not F32 for x in reals) if are_scalars else promote(reals) is F64
     return [_pair(x, F64 if wide else F32) for x in operands]
 
 

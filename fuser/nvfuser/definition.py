@@ -171,7 +171,7 @@ class FusionDefinition:
         fits = fits and (is_complex or not isinstance(value, complex))
         record.check(fits, f"define_scalar: {value} is no value of {dtype!r}")
         if value is not None and is_complex:
-            constant = Pair(value.real, value.imag).map(lambda x: number(x, part))
+            constant: Any = Pair(value.real, value.imag).map(lambda x: number(x, part))
         else:
             constant = None if value is None else number(value, part)
         scalar = record.value(part, None, constant=constant, is_complex=is_complex)

@@ -34,7 +34,7 @@ class Recorder:
             return self._unrecorded(run) if kind == "backward" else run
         self._device = cudagraphs.get_device_index(module)
         static: Sequence[int] = range(count_tangents(module)) if kind == "backward" else _static()
-        return cudagraph_trees.cudagraphify_impl(
+        recorded: Boxed = cudagraph_trees.cudagraphify_impl(
             lambda arguments: list(run(arguments)),
             list(inputs),
             static,
@@ -45,6 +45,7 @@ class Recorder:
             placeholders=cudagraph_utils.get_placeholder_info(module.graph),
             mutated_input_idxs=tuple(cudagraphs.find_input_mutations(module.graph)),
         )
+        return recorded
 
     def _unrecorded(self, backward: Boxed) -> Boxed:
         """The trees must still hear that the step has reached its backward."""
@@ -60,7 +61,7 @@ class Recorder:
 def _obstacle(module: GraphModule) -> str:
     devices = cudagraphs.get_device_node_mapping(module)
     if reason := cudagraph_utils.check_multiple_devices_or_any_cpu_nodes(devices):
-        return reason
+        return str(reason)
     node = get_first_incompatible_cudagraph_node(module)
     return f"{node.target} cannot be recorded" if node else ""
 

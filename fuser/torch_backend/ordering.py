@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from fuser.runtime.libraries.torch import FROM_TORCH
 from fuser.torch_backend.nodes import aten, value
-from fuser.torch_backend.recipe import FROM_TORCH
 from fuser.torch_backend.rules import Kind, rule_for
 from fuser.torch_backend.rules.ordered import Combiner, Part, scan_by, sorted_values
 

@@ -65,7 +65,7 @@ def _asarray(a: Any, dtype: Any = None) -> Any:
 
 
 def _contiguous(a: Any, dtype: Any = None) -> Any:
-    x = np.atleast_1d(_asarray(a, dtype))
+    x: Any = np.atleast_1d(_asarray(a, dtype))
     return x if x.is_row_major() else x.copy()
 
 

@@ -220,9 +220,8 @@ def _setitem(x: Tracer, key: Any, source: Any) -> None:
     if isinstance(source, Masked):
         whole = source.under(key) if is_mask(key) else source.known()
         conform(whole.value, x.place.shape)
-        return x.assign(
-            np.where(key[(..., *[None] * (x.ndim - key.ndim))], whole.astype(x.dtype), x).value
-        )
+        shown = key[(..., *[None] * (x.ndim - key.ndim))]
+        return x.assign(as_tracer(np.where(shown, whole.astype(x.dtype), x)).value)
     items = key if isinstance(key, tuple) else (key,)
     masks = [i for i, item in enumerate(items) if isinstance(item, Tracer) and item.dtype == bool]
     if len(masks) == 1 and all(
@@ -341,7 +340,7 @@ def _key_along(x: Tracer, indices: Any, axis: int) -> tuple[Any, ...]:
 
 
 @implements(np.take_along_axis)
-def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tracer:
+def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     x = as_tracer(arr).ravel() if axis is None else as_tracer(arr)
     return _getitem(x, _key_along(x, indices, axis or 0))
 

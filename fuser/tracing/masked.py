@@ -93,7 +93,7 @@ def _are_equal(a: SSAValue, b: SSAValue) -> bool:
         if not isinstance(x, Operation) or not isinstance(y, Operation):
             return False
         forms = [
-            (op.name, op.properties, len(op.operands), op.results.index(v), v.type)  # type: ignore[arg-type]
+            (op.name, op.properties, len(op.operands), op.results.index(v), v.type)
             for op, v in zip((x, y), pair, strict=True)
         ]
         if forms[0] != forms[1]:

@@ -86,7 +86,7 @@ def associative_scan(combine: Callable[[Any, Any], Any], elements: Any, axis: in
 
 
 @implements(np.bincount)
-def _bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Tracer:
+def _bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
     bins = as_tracer(x)
     if bins.ndim != 1 or bins.dtype.kind not in "iub":
         raise TypeError("it counts a vector of integers")

@@ -50,7 +50,7 @@ def _quantile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> An
     places = fractions * (len(ordered) - 1)
     below = np.floor(places).astype(np.int64)
     low, high = ordered[below], ordered[np.minimum(below + 1, len(ordered) - 1)]
-    weight = (places - below)[(..., *[None] * (ordered.ndim - 1))]
+    weight: Any = (places - below)[(..., *[None] * (ordered.ndim - 1))]
     weight = weight.item() if type(q) in (int, float) else weight
     gap = high - low
     between = np.where(weight < 0.5, low + gap * weight, high - gap * (1 - weight))

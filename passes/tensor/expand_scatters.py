@@ -16,7 +16,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from fuser.dialects.index import ONE, ZERO
+from fuser.dialects.index import ONE, ZERO, const
 from fuser.dialects.reducers import identity_of
 from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.tensor.composite import flat_index
@@ -62,7 +62,7 @@ def _with_copies(b: Builder, op: ScatterOp) -> Replacement:
     is_crowded = elements(op.updates) >= CROWD * COPIES * elements(op.base)
     if not op.combine or not is_crowded or elements(op.base) * COPIES > MOST_COPIED:
         return None
-    dtype, shape = op.array.dtype, (COPIES, *op.array.shape)
+    dtype, shape = op.array.dtype, (const(COPIES), *op.array.shape)
     copy = b.map("mod", b.map("floordiv", flat_index(b, shape_of(op.updates)), RUN), COPIES)
     nothing = b.constant(identity_of(op.combine, dtype), dtype, shape)
     copies = b.scatter(nothing, op.updates, [copy, *op.indices], op.combine)

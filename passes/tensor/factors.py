@@ -40,8 +40,9 @@ class Viewed(NamedTuple):
             return False
         if isinstance(op, ViewOp):
             return Viewed(op.source, (op,)).varies_along(axis, index)
-        is_elementwise = isinstance(op, MapOp | CastOp)
-        return not is_elementwise or any(Viewed(x).varies_along(axis, index) for x in op.operands)
+        return not isinstance(op, MapOp | CastOp) or any(
+            Viewed(x).varies_along(axis, index) for x in op.operands
+        )
 
 
 class Factor(NamedTuple):

@@ -6,7 +6,7 @@ import ml_dtypes
 from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import F32, I32
-from fuser.dialects.index import ONE, ceildiv
+from fuser.dialects.index import ONE, ceildiv, const
 from fuser.dialects.tensor import composite
 from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.types import array_of, dtype_of
@@ -79,7 +79,7 @@ def _scaled(at: Site, x: SSAValue, scale: SSAValue) -> SSAValue:
         if old[axis] not in (ONE, extent):
             if old[axis] is not ceildiv(extent, SCALED_BLOCK):
                 raise Unsupported("scales that are not for blocks of 128")
-            wide = [*old[: axis + 1], SCALED_BLOCK, *old[axis + 1 :]]
+            wide = [*old[: axis + 1], const(SCALED_BLOCK), *old[axis + 1 :]]
             scale = b.broadcast(scale, wide, [0, 2 - axis])
             old[axis] *= SCALED_BLOCK
             scale = b.reshape(scale, old)
