@@ -112,13 +112,6 @@ class StandIn:
         call(np.copyto, name, (kwargs["out"], result), {})
         return kwargs["out"]
 
-    @classmethod
-    def __torch_function__(cls, function: Any, *details: Any, **more: Any) -> Any:
-        raise refusal(
-            f"torch's {function.__name__} cannot be traced, since fuser.jit takes NumPy code; for "
-            'PyTorch code use torch.compile(fn, backend="fuser")'
-        )
-
     def known(self, user: str = "", way_out: str = _CONVERT) -> Any:
         if self.pin is None:
             raise refusal(f"{user} needs an array's values, which a trace does not know; {way_out}")

@@ -10,17 +10,23 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
+from fuser.dialects.errors import TraceError
 from fuser.dialects.index import product, row_major
 from fuser.tracing.numbers import Size, size_of
-from fuser.tracing.session import refusal, spell
+from fuser.tracing.session import refusal, spell, where
 from fuser.tracing.stand_in import StandIn, call
 from fuser.tracing.storage import Place, Storage
+from fuser.tracing.tree import leaves, map_leaves
 
 _FUNCTIONS_AS_METHODS = {
     "all", "any", "argmax", "argmin", "argsort", "choose", "clip", "cumprod", "cumsum", "diagonal",
     "dot", "max", "mean", "min", "nonzero", "prod", "ravel", "repeat", "round", "searchsorted",
     "squeeze", "std", "sum", "swapaxes", "take", "trace", "var",
 }  # fmt: skip
+
+
+class _NotForTorch(TraceError, TypeError):
+    """As a TypeError, it lets `tensor * tracer` go on to the tracer's own operator."""
 
 
 class Tracer(StandIn):
@@ -86,6 +92,20 @@ class Tracer(StandIn):
     @property
     def real(self) -> Tracer:
         return self
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        given = args, kwargs or {}
+        if all(x.pin for x in leaves(given) if isinstance(x, Tracer)):
+            args, kwargs = map_leaves(lambda x: x.known() if isinstance(x, Tracer) else x, given)
+            return function(*args, **kwargs)
+        raise _NotForTorch(
+            f"torch's {function.__name__} cannot be traced, since fuser.jit takes NumPy code; for "
+            'PyTorch code use torch.compile(fn, backend="fuser")',
+            where(),
+        )
 
     def is_row_major(self) -> bool:
         return self.place.is_row_major

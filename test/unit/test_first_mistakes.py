@@ -27,3 +27,11 @@ PROGRAM = """tensor.func @f(%x: !tensor.array<[4], f32>) {
 def test_the_error_says_what_to_write(mistake, remedy):
     with pytest.raises(fuser.FuserError, match=remedy):
         mistake()
+
+
+def test_a_closed_over_tensor_still_works_with_operators():
+    weights = torch.arange(3.0)
+    fused = fuser.jit(
+        lambda x: weights * x - weights / x + (weights < x) + weights @ x, device="sim"
+    )
+    assert fused(torch.ones(3)).tolist() == [4, 3, 3]

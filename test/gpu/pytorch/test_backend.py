@@ -57,7 +57,7 @@ def test_cpu_tensors_stay_with_pytorch_by_default():
         ({"options": {"devices": "sim"}}, "fuser's options are device, .* not 'devices'"),
         ({"options": {"device": "tpu"}}, "not 'tpu'"),
         ({"options": {"matmul": "cublas"}}, "matmul is one of auto, fuser, torch"),
-        ({"mode": "reduce-overhead"}, "fuser's modes are default, max-autotune"),
+        ({"mode": "quick"}, "fuser's modes are default, reduce-overhead"),
     ],
 )
 def test_a_wrong_option_is_named(arguments, message):
