@@ -94,7 +94,9 @@ def _constant(array: NDArray[Any]) -> SSAValue:
     flat = core.ravel()
     if core.size == 1:
         return b.constant(flat[0].item(), dtype, array.shape)
-    if dtype.kind != "b" and np.arange(core.size).astype(core.dtype).tobytes() == core.tobytes():
+    with np.errstate(over="ignore"):
+        counts = np.arange(core.size).astype(core.dtype).tobytes() == core.tobytes()
+    if dtype.kind != "b" and counts:
         value = b.reshape(b.cast(b.iota([core.size]), dtype), core.shape)
     elif formula := from_indices(b, core, dtype):
         value = formula
