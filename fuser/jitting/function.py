@@ -116,7 +116,7 @@ class Jitted:
             call = Arguments(args, kwargs)
             family = self._family(call)
             found, history = family.find(call), copy.deepcopy(family.history)
-            variant = found.variant if found else specialize(self._fn, call, history)
+            variant = found.variant if found else self._specialize(call, history)
             missing = (self._device is None or _is_cuda(self._device)) and driver.obstacle()
             device = find_device("sim") if missing else self._place(call)
             return Lowered(variant, call, device, self._pipeline, self._autotune)
@@ -186,9 +186,14 @@ class Jitted:
     def _family(self, call: Arguments) -> _Family:
         return self._families.get(call.family) or _Family(History(self._dynamic))
 
+    def _specialize(self, call: Arguments, history: History) -> Variant:
+        by_hand = self._pipeline is not None and "manual-schedule" in self._pipeline.names
+        checks = self._check_indices
+        return specialize(self._fn, call, history, check_indices=checks, by_hand=by_hand)
+
     def _compile(self, call: Arguments, family: _Family) -> _Compiled:
         surroundings = Surroundings(self._fn, *call.replaced({}))
-        variant = specialize(self._fn, call, family.history, self._check_indices)
+        variant = self._specialize(call, family.history)
         surroundings.settle()
         if surroundings.draws_at is not None:
             self._warn("random", _DRAWN, surroundings.draws_at or where())

@@ -85,10 +85,10 @@ class Variant:
 
 
 def specialize(
-    fn: Callable[..., Any], call: Arguments, history: History, check_indices: bool = False
+    fn: Callable[..., Any], call: Arguments, history: History, **options: bool
 ) -> Variant:
-    """Traces `fn` under the facts that `history` chooses for this call."""
-    traced_with = functools.partial(_variant, fn, call, check_indices)
+    """Traces `fn` under the facts that `history` chooses for this call, with these `options`."""
+    traced_with = functools.partial(_variant, fn, call, options)
     types, integers = history.describe(call.views, call.integers)
     specs = {**{i: Spec(array) for i, array in types.items()}, **call.numbers}
     for i in call.numbers:
@@ -118,12 +118,12 @@ def specialize(
 def _variant(
     fn: Callable[..., Any],
     call: Arguments,
-    check_indices: bool,
+    options: Mapping[str, bool],
     specs: Mapping[int, Spec],
     integers: Mapping[int, Expr],
 ) -> Variant:
     args, kwargs = call.replaced({**specs, **integers})
-    traced = trace(fn, args, kwargs, facts_of, check_indices)
+    traced = trace(fn, args, kwargs, facts_of, **options)
     borrowed = tuple((x, key_of(x)) for x in traced.constants if not isinstance(x, np.ndarray))
     return Variant(traced, dict(sorted(specs.items())), integers, borrowed)
 

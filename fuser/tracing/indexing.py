@@ -283,11 +283,12 @@ def _at(ufunc: np.ufunc, a: Any, key: Any, source: Any) -> None:
 def _collect(reducer: str, found: _Selection, updates: SSAValue) -> SSAValue:
     """For each element of the view, the reduction of its updates.
 
-    With few bins or few indices, it compares each with each.
+    With few bins or few indices, or for a schedule by hand, it compares each with each.
     """
     b, rank = builder(), len(found.view.shape)
     bins = product(found.view.shape[axis] for axis in found.arrays)
-    if min(estimate(bins), estimate(product(found.inner))) > MOST_COMPARED:
+    are_many = min(estimate(bins), estimate(product(found.inner))) > MOST_COMPARED
+    if are_many and not current().by_hand:
         return _collect_sorted(reducer, found, updates)
     shape = (*found.view.shape, *found.inner)
     inner = list(range(rank, len(shape)))

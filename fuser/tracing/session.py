@@ -30,8 +30,10 @@ _OWN_SIGNATURE = re.compile(r"^[\w.<>]+\(\) (got|takes|missing)")
 class Session:
     """While it is entered, operations on tracers append to its builder."""
 
-    def __init__(self, describe: Describe | None, checks_indices: bool = False) -> None:
-        self.builder = Builder()
+    def __init__(
+        self, describe: Describe | None, checks_indices: bool = False, by_hand: bool = False
+    ) -> None:
+        self.builder, self.by_hand = Builder(), by_hand
         self.describe, self.checks_indices = describe, checks_indices
         self.checks: list[tuple[SSAValue, str]] = []
         """For each use of indices that are data: which of them are out of range, and its line."""

@@ -86,14 +86,16 @@ def trace(
     kwargs: Mapping[str, Any] | None = None,
     describe: Describe | None = None,
     check_indices: bool = False,
+    by_hand: bool = False,
 ) -> Traced:
     """Traces `fn(*args, **kwargs)`.
 
     In the nests of tuples, lists and dicts that are passed, a `Spec` becomes an argument of the
     program, an index expression a symbolic integer, and any other leaf stays as it is. `describe`
-    gives the type of a closed-over array that is not NumPy's.
+    gives the type of a closed-over array that is not NumPy's. A program that is scheduled `by_hand`
+    must fit one kernel.
     """
-    with Session(describe, check_indices) as session:
+    with Session(describe, check_indices, by_hand) as session:
         inputs: list[Number | Tracer] = []
 
         def enter(leaf: Any, name: str | None) -> Any:

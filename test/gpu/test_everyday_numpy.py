@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 import pytest
+from scipy import special
 
 import fuser
 
@@ -79,8 +80,6 @@ def test_shapes_that_depend_on_data_are_refused(fn):
 
 
 def test_scipys_special_functions(device):
-    special = pytest.importorskip("scipy.special")
-
     def fn(x):
         return special.erf(x) + special.expit(x) + special.gammaln(x) + special.xlogy(x - 1, x)
 

@@ -142,3 +142,13 @@ def test_bfloat16_is_sorted_as_it_is(device):
     x = integers(2, 33, dtype=ml_dtypes.bfloat16)
     got = fuser.jit(lambda x: np.sort(x), device=device)(x)
     np.testing.assert_equal(got.astype(np.float32), np.sort(x.astype(np.float32)))
+
+
+def test_scans_and_scattered_sums_can_be_scheduled_by_hand(device):
+    def both(bins, weights):
+        return np.bincount(bins, weights, 70), np.cumsum(weights)
+
+    bins, weights = draw.integers(0, 70, 80), integers(80, dtype=np.float64)
+    exactly(both, bins, weights, schedule=lambda s: None, device=device)
+    with pytest.raises(fuser.ScheduleError, match="a sort takes several kernels"):
+        fuser.jit(lambda x: np.sort(x), schedule=lambda s: None, device=device)(weights)
