@@ -62,7 +62,37 @@ def table() -> dict[Any, Callable[..., Any]]:
     floats = {op: functools.partial(_only_for_floats, f) for op, f in spaces.items()}
     products = {op: f for op, f in kept.items() if packet_of(op) in _SCALED_PRODUCTS}
     scaled = {op: functools.partial(_only_for_nonzero_alpha, f) for op, f in products.items()}
-    return kept | floats | scaled | _OWN | _foreach_table()
+    mended = {
+        op: functools.partial(_MENDS[packet_of(op)], f)
+        for op, f in kept.items()
+        if packet_of(op) in _MENDS
+    }
+    return kept | floats | scaled | mended | _OWN | _foreach_table()
+
+
+def _laid_out_like_first(decompose: Callable[..., Tensor], x: Tensor, *args: Any) -> Any:
+    result = decompose(x, *args)
+    return (
+        aten.copy(torch.zeros_like(x), result)
+        if result.shape == x.shape and x.dtype == result.dtype
+        else result
+    )
+
+
+def _batch_norm_layout(decompose: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+    """PyTorch's kernel for the CPU gives a row-major result for a tensor of rank 3."""
+    result, *statistics = decompose(x, *args)
+    return (result.contiguous() if x.is_cpu and x.ndim == 3 else result, *statistics)
+
+
+_MENDS: dict[Any, Callable[..., Any]] = {
+    aten.binary_cross_entropy: _laid_out_like_first,
+    aten.native_batch_norm: _batch_norm_layout,
+    aten._native_batch_norm_legit: _batch_norm_layout,
+    aten._native_batch_norm_legit_functional: _batch_norm_layout,
+    aten._native_batch_norm_legit_no_training: _batch_norm_layout,
+}
+"""What makes PyTorch's decomposition of an op give the strides of its kernel."""
 
 
 def _only_for_nonzero_alpha(decompose: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
@@ -110,6 +140,15 @@ def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
     weights = (wide - torch.where(top == -math.inf, 0, top)).exp()
     total = weights.sum(dim, keepdim=True)
     return (weights * torch.where(total == 0, 0, total.reciprocal())).to(dtype or x.dtype)
+
+
+@_decomposes(aten.max_unpool2d.default)
+def _max_unpool2d(x: Tensor, indices: Tensor, size: Sequence[int]) -> Any:
+    """PyTorch's kernel keeps the channels last, but is traced as if it did not."""
+    if x.is_contiguous() or not x.is_contiguous(memory_format=torch.channels_last):
+        return NotImplemented
+    result = aten.max_unpool2d.default(x.contiguous(), indices.contiguous(), size)
+    return result.contiguous(memory_format=torch.channels_last)
 
 
 def with_checked_one_hot(module: GraphModule) -> GraphModule:
@@ -239,7 +278,7 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
 
 @_decomposes(aten.native_dropout_backward.default)
 def _dropout_backward(grad: Tensor, keep: Tensor, scale: float) -> Tensor:
-    return (_wide(grad) * keep * scale).to(grad.dtype)
+    return (_wide(grad) * keep * scale).to(torch.result_type(grad, scale))
 
 
 @_decomposes(aten.native_group_norm.default)
