@@ -59,7 +59,17 @@ class ReshapeOp(ViewOp):
         return self.shaped(self.shape)
 
     def source_index(self, index: Index) -> Index:
-        return unflatten(flatten(index, self.shape), array_of(self.source).shape)
+        """Runs of axes that have the same elements on both sides are mapped apart.
+
+        An index that may lie outside one run, as under a concat, then spoils no other run.
+        """
+        old, found, start = array_of(self.source).shape, list[Expr](), 0
+        ends = {product(old[:end]): end for end in range(1, len(old))}
+        for stop in range(1, len(self.shape)):
+            if (end := ends.get(product(self.shape[:stop]), 0)) > len(found):
+                flat = flatten(index[start:stop], self.shape[start:stop])
+                found, start = [*found, *unflatten(flat, old[len(found) : end])], stop
+        return [*found, *unflatten(flatten(index[start:], self.shape[start:]), old[len(found) :])]
 
 
 class PermuteOp(ViewOp):

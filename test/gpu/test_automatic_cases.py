@@ -206,3 +206,15 @@ def test_more_elements_than_32_bits_count():
     assert fuser.jit(lambda x: x.argmax())(x).item() == x.numel() - 2
     last = torch.tensor([x.numel() - 2], device="cuda")
     assert fuser.jit(lambda x, i: x.ravel()[i])(x, last).item() == 127
+
+
+def test_a_token_before_flattened_patches_leaves_the_channels_index_plain(device):
+    def embed(patches, token):
+        rows = (patches.transpose(0, 3, 1, 2) + 1).reshape(2, 16, 9).transpose(0, 2, 1)
+        return softmax(np.concatenate([token, rows], 1))
+
+    args = randn(2, 3, 3, 16), randn(2, 1, 16)
+    check(embed, *args, reduction=16)
+    assert "mod 16" not in fuser.jit(embed, device=device, dynamic=False).lower(*args).ir(
+        "iterdomain"
+    )
