@@ -25,6 +25,16 @@ _RECEIVE = """__device__ __forceinline__ unsigned fuser_receive(const unsigned l
   } while (word >> 32 == 0);
   return word;
 }"""
+_ARRIVE = """\
+// A plain arrival would wait until all global stores have reached the L2 cache.
+__device__ __forceinline__ void fuser_arrive() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" : : : "memory");
+  asm volatile("barrier.cluster.arrive.relaxed;" : : : "memory");
+#else
+  asm volatile("barrier.cluster.arrive;" : : : "memory");
+#endif
+}"""
 _ASSERT_FAIL = """extern "C" __device__ __attribute__((noreturn)) void __assertfail(
     const char* message, const char* file, unsigned line, const char* function, size_t size);"""
 _COMMIT = {
@@ -101,7 +111,11 @@ def _if(out: Writer, op: control.IfOp) -> None:
 def _barrier(out: Writer, op: sync.BarrierOp) -> None:
     if op.scope == "cluster":
         for half in (op.half,) if op.half else ("arrive", "wait"):
-            out.asm(f"barrier.cluster.{half}" + ".relaxed" * (op.relaxed and half == "arrive"))
+            if op.shared and half == "arrive":
+                out.helper(_ARRIVE)
+                out.line("fuser_arrive();")
+            else:
+                out.asm(f"barrier.cluster.{half}" + ".relaxed" * (op.relaxed and half == "arrive"))
     elif op.id is ZERO and not op.threads:
         out.line("__syncthreads();")
     elif op.threads == WARP:

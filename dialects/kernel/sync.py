@@ -49,16 +49,19 @@ class BarrierOp(Collective):
     each warp by itself. Some of the `threads` may `only arrive`: they count, but go on at once, and
     their accesses are not ordered. A cluster barrier may come in halves: one that does
     `only arrive`, and later one that does `only wait`. A `relaxed` one is cheaper, and orders only
-    what a `kernel.fence mbarrier` has published.
+    what a `kernel.fence mbarrier` has published. One `for shared` is cheap too. It orders only what
+    each block has done in its own shared memory. So a read of another block's memory has to end in
+    a store there first. The simulator does not check that, and takes it for a plain barrier.
     """
 
     name = "kernel.barrier"
-    syntax = "$scope{ only $half}{ relaxed$relaxed}{ id $id}{ threads $threads}"
+    syntax = "$scope{ only $half}{ relaxed$relaxed}{ for shared$shared}{ id $id}{ threads $threads}"
     scope = Prop(one_of(("block", "cluster")), "block")
     half = Prop(one_of(("arrive", "wait")), "")
     id = Prop[Expr](EXPR, ZERO)
     threads = Prop(COUNT, 0)
     relaxed = Prop(FLAG, False)
+    shared = Prop(FLAG, False)
 
     @property
     def participants(self) -> tuple[str, int]:
@@ -69,6 +72,8 @@ class BarrierOp(Collective):
         has_halves = self.scope == "cluster" or signals
         self.check(not self.half or has_halves, "only a cluster barrier has halves")
         self.check(not self.relaxed or self.scope == "cluster", "only a cluster barrier is relaxed")
+        is_plain = self.scope == "cluster" and not self.relaxed
+        self.check(is_plain or not self.shared, "only a plain cluster barrier is for shared memory")
         self.check(self.threads % WARP == 0, "joins whole warps")
         most = FuncOp.around(self).launch.threads
         self.check(self.threads <= most, f"joins {self.threads} threads, and the block has {most}")

@@ -21,9 +21,9 @@ kernel.func @four_warps() grid [1, 1, 1] block [128, 1, 1] {
 
 // No block exits while another still reads its memory.
 // CHECK-LABEL: @cluster
-// CHECK: kernel.barrier cluster
+// CHECK: kernel.barrier cluster for shared
 // CHECK: kernel.load %posted[{{.*}}] of
-// CHECK: kernel.barrier cluster only arrive
+// CHECK: kernel.barrier cluster only arrive for shared
 // CHECK: kernel.barrier cluster only wait
 kernel.func @cluster() grid [1, 1, 1] block [32, 1, 1] cluster 4 {
   %sum = kernel.alloc : !tensor.array<[1], f32, local>
