@@ -6,7 +6,7 @@ from xdsl.ir import SSAValue
 
 from fuser.backend_cuda.scalars import C_TYPES, NARROW
 from fuser.backend_cuda.writer import Forms, Writer, is_packed
-from fuser.dialects.index import TRUE, Expr, divides
+from fuser.dialects.index import TRUE, ZERO, Expr, divides
 from fuser.dialects.kernel import memory
 from fuser.dialects.kernel.instructions import WORD
 from fuser.dialects.types import array_of, dtype_of
@@ -130,7 +130,9 @@ def _async_copy(out: Writer, op: memory.AsyncCopyOp) -> None:
     """The rest of a line is fetched into L2 too, since the next step of a ring mostly needs it."""
     cache = "cg.shared.global.L2::128B" if op.bytes == 16 else "ca.shared.global"
     instruction = f"cp.async.{cache} [%0], [%1], {op.bytes}"
-    target = f'"r"({out.shared_address(op.target, op.target_index)})'
+    # With a sum in 32 bits, ptxas puts the constant part of the address into the instruction.
+    offset = out.int32(op.target_index * dtype_of(op.target).size)
+    target = f'"r"({out.shared_address(op.target, ZERO)} + ({offset}))'
     source = f'"l"(&{out.element(op.source, op.source_index)})'
     if op.mask is TRUE:
         out.asm(instruction, target, source)
