@@ -16,6 +16,7 @@ from fuser.passes.tensor.chains import Candidate, candidates
 from fuser.passes.tensor.graph import made_from
 from fuser.passes.tensor.segmentation.classify import chain_objection
 from fuser.passes.tensor.segmentation.cuts import choose_cuts
+from fuser.passes.tensor.segmentation.layout import strewn_biases
 from fuser.passes.tensor.segmentation.plan import Group, Plan
 
 
@@ -34,7 +35,8 @@ def plan_with_chains(function: FuncOp) -> tuple[Plan, dict[Candidate, Objection]
     cut: dict[Candidate, Objection] = {}
     while True:
         chains = candidates(ops_in(function.body), {op for chain in cut for op in chain.firsts})
-        plan, known = Plan(function, choose_cuts(function, chains)), dict[object, str]()
+        biases, known = strewn_biases(chains), dict[object, str]()
+        plan = Plan(function, choose_cuts(function, chains, biases), biases)
         found = {chain: why for chain in chains if (why := _keep(plan, chain, known))}
         if not any(why.is_cut for why in found.values()):
             return plan, cut | found

@@ -7,7 +7,7 @@ Fusion often saves the launch that a cut takes, so a launch counts only half her
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from xdsl.ir import SSAValue
 
@@ -56,13 +56,17 @@ Needs = dict[tuple[SSAValue, Frame], None]
 """The ways in which a value is needed: by which stored value, under which index map."""
 
 
-def choose_cuts(function: FuncOp, chains: Sequence[Candidate] = ()) -> set[SSAValue]:
-    """The values, arguments included, that are read from memory wherever they are used."""
-    return _Cutter(function, chains).stored
+def choose_cuts(
+    function: FuncOp, chains: Sequence[Candidate] = (), given: Collection[SSAValue] = ()
+) -> set[SSAValue]:
+    """The values that are read from memory wherever they are used, arguments and `given` too."""
+    return _Cutter(function, chains, given).stored
 
 
 class _Cutter:
-    def __init__(self, function: FuncOp, chains: Sequence[Candidate]) -> None:
+    def __init__(
+        self, function: FuncOp, chains: Sequence[Candidate], given: Collection[SSAValue]
+    ) -> None:
         self.scores = {value for chain in chains for value in chain.scores}
         self.recomputed = self.scores.union(*(chain.inputs() for chain in chains))
         """The values that are not stored merely to save work, since a product's kernel has to see
@@ -71,7 +75,7 @@ class _Cutter:
         """The products that walk along the keys of their right operand."""
         everything = ops_in(function.body)
         ops = [op for op in everything if isinstance(op, TensorOp)]
-        self.stored: set[SSAValue] = set(function.body.args)
+        self.stored: set[SSAValue] = {*function.body.args, *given}
         self.outputs = {op.value for op in everything if isinstance(op, WriteOp)}
         self.outputs.update(function.terminator.values)
         self.needs: dict[SSAValue, Needs] = {}

@@ -115,8 +115,13 @@ class _Fusion:
         return union
 
     def _stands_alone(self, group: Group) -> bool:
-        """Whether this is a scatter, or the copy of its base that an update in place will drop."""
+        """Whether this is a scatter, or a copy that must stay one.
+
+        An update in place drops the copy of its base, and a chain needs its rearranged biases.
+        """
         first = group.stores[0]
+        if first.value in self.plan.rearranged:
+            return True
         return bool(first.indices) or self.plan.updates.get(first.target) is first.value
 
     def _partners(self, group: Group) -> Iterator[Group]:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from xdsl.ir import SSAValue
+from xdsl.ir import BlockArgument, SSAValue
 
 from fuser.dialects.index import ONE, Expr, estimate, loop_var, row_major, stride_of
 from fuser.dialects.op import Op
 from fuser.dialects.tensor.compute import CastOp, MapOp, MatmulOp, ReduceOp, TagOp
 from fuser.dialects.tensor.ordered import OrderedOp
-from fuser.dialects.tensor.views import ConcatOp, PadOp, ViewOp
+from fuser.dialects.tensor.views import ConcatOp, PadOp, PermuteOp, ViewOp
 from fuser.dialects.types import Array, array_of
+from fuser.passes.tensor.chains import Candidate
 from fuser.passes.tensor.graph import ELEMENTWISE, elements, is_empty
 
 Strides = tuple[Expr, ...]
@@ -27,6 +28,33 @@ def view_strides(op: ViewOp, strides: Sequence[Expr]) -> Strides | None:
     found = [stride for axis in index if (stride := stride_of(offset, axis)) is not None]
     plain = len(found) == len(index) and all(stride.vars.isdisjoint(index) for stride in found)
     return tuple(found) if plain else None
+
+
+def _argument_strides(value: SSAValue) -> Strides | None:
+    """The strides of an argument or a view of one; None for any other value."""
+    if isinstance(value, BlockArgument):
+        return array_of(value).strides
+    strides = _argument_strides(op.source) if isinstance(op := value.owner, ViewOp) else None
+    return view_strides(op, strides) if isinstance(op, ViewOp) and strides else None
+
+
+def strewn_biases(chains: Iterable[Candidate]) -> set[SSAValue]:
+    """The biases that several matrices of scores share, and whose elements lie apart in memory.
+
+    That is so when the heads are last, as in `table[buckets].permute(2, 0, 1)`. A chain would load
+    such a bias element by element, so it is quicker to copy it into rows first.
+    """
+    found = set()
+    for chain in chains:
+        scores = chain.firsts[0].result
+        operands = {x for product in chain.products for x in product.operands}
+        for value in (x for x in chain.inputs() - operands if isinstance(x.owner, PermuteOp)):
+            is_shared = 2 * elements(value) <= elements(scores)
+            is_bias = array_of(value).shape[-2:] == array_of(scores).shape[-2:]
+            strides = _argument_strides(value) if is_shared and is_bias else None
+            if strides and min(abs(estimate(stride)) for stride in strides[-2:]) > 1:
+                found.add(value)
+    return found
 
 
 class Layouts:

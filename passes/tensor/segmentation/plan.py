@@ -46,10 +46,16 @@ class Group:
 
 
 class Plan:
-    """Starts with a group for each of the `cuts`, the values that are read back from memory."""
+    """Starts with a group for each of the `cuts`, the values that are read back from memory.
 
-    def __init__(self, function: FuncOp, cuts: Collection[SSAValue]) -> None:
+    Those that are `rearranged` are stored row by row, whatever the order of their inputs.
+    """
+
+    def __init__(
+        self, function: FuncOp, cuts: Collection[SSAValue], rearranged: Collection[SSAValue] = ()
+    ) -> None:
         self.function, module = function, function.parent_op()
+        self.rearranged = rearranged
         self.target = target_of(module) if isinstance(module, ModuleOp) else DEFAULT_TARGET
         self.order: Order[Group] = Order()
         self.home: dict[SSAValue, SSAValue] = {arg: arg for arg in function.body.args}
@@ -95,7 +101,8 @@ class Plan:
         for result in op.results:
             wanted = targets.get(result, [])
             if result in owned:
-                wanted = wanted or [_buffer(self._layouts.array(result))]
+                layout = array_of if result in self.rearranged else self._layouts.array
+                wanted = wanted or [_buffer(layout(result))]
                 self._set_home(result, wanted[0])
             stores += [Store(result, target) for target in wanted]
         if stores:
