@@ -279,3 +279,27 @@ def test_a_cache_is_appended_to_and_masked_without_a_copy():
 def test_explain_says_why_scores_are_stored(fn, reason):
     args = operands(draw, 1, 1, 1, 32, 32, 16, 16)
     assert reason in " ".join(fuser.jit(fn, **as_on()).explain(*args).notes)
+
+
+def test_a_finite_mask_of_data_skips_tiles_but_not_in_rows_that_it_covers():
+    def eager(q, k, v, is_real):
+        s = scores(q, k)
+        return attend(np.where((distance(s) >= 0) & is_real, s, np.float32(-1e30)), v)
+
+    args = operands(draw, 1, 2, 1, 1100, 1100, 16, 128)
+    lowered = compare(eager, *args, np.arange(1100) >= 150)
+    assert "iterdomain.live" in lowered.ir("iterdomain")
+
+
+def test_a_shared_bias_with_its_heads_last_is_copied_into_rows():
+    def biased(q, k, v, bias):
+        return attend(scores(q, k) + bias.transpose(2, 0, 1), v)
+
+    bias = draw.standard_normal((72, 80, 2)).astype(np.float32)
+    lowered = compare(biased, *operands(draw, 3, 2, 2, 72, 80, 16, 16), bias)
+    assert len(lowered.kernels) == 2 and largest_temporary(lowered) == bias.size
+
+
+def test_transposed_float32_values_fit_a_small_shared_memory():
+    q, k, v = operands(draw, 1, 1, 1, 130, 40, 80, 256, np.float32)
+    compare(full, q, k, np.ascontiguousarray(v.swapaxes(2, 3)).swapaxes(2, 3), **as_on("sm_89", 1))

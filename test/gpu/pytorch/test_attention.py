@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support.pytorch import DEVICE, compiled
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
+from fuser.passes.iterdomain.schedulers.chain import summary
 from fuser.torch_backend import report
 
 
@@ -200,3 +201,20 @@ def test_symbolic_lengths():
             (a - b).float().norm() < 2e-2 * b.float().norm() for a, b in zip(got, want, strict=True)
         )
         assert all("is stored" not in region.explain() for region in seen.regions)
+
+
+def test_the_gradients_under_a_finite_mask_skip_tiles_but_not_for_covered_rows(monkeypatch):
+    monkeypatch.setattr(summary, "MIN_STEPS", 2)
+
+    def eager(q, k, v, is_real):
+        def masked(s):
+            shown, zero = (distance(s) >= 0) & is_real, torch.zeros((), device=s.device)
+            if s.dtype is torch.float64:  # In float32 such a mask swallows the score.
+                return s - torch.where(shown, 0, s.detach() + 1e5)
+            return s + torch.where(shown, zero, torch.finfo(q.dtype).min).to(q.dtype)
+
+        return attend(q, k, v, masked)
+
+    is_real = torch.arange(300, device=DEVICE) >= 70
+    seen, _ = compare(eager, [*draw(*[(1, 2, 300, 32)] * 3), is_real])
+    assert sum(region.ir("iterdomain").count("iterdomain.live") for region in seen.regions) >= 5

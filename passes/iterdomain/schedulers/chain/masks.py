@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from fuser.dialects.dtypes import BOOL, F32, DType
 from fuser.dialects.index import (
@@ -33,6 +34,23 @@ MILD = -1e3
 """A constant below this is probably meant to hide a score, but cannot be relied on to."""
 
 
+class Finite(NamedTuple):
+    """A condition of a finite mask. Where it fails a term is 0, unless `doubt` holds too.
+
+    The doubt is that the row shows no key at all. Then the mask only shifts the row's scores.
+    """
+
+    condition: Value
+    doubt: Value
+
+
+Need = Value | Finite
+
+
+def condition_of(need: Need) -> Value:
+    return need.condition if isinstance(need, Finite) else need
+
+
 def parts_of(condition: Value, holds: bool = True) -> list[Value]:
     """Conditions that together say that `condition` holds, or that it does not."""
     if args := operands(condition, "not"):
@@ -59,18 +77,18 @@ def select(conditions: Sequence[Value], chosen: Value, otherwise: Value) -> Valu
     """
     tests = [c for c in conditions if c.op == "test"]
     if data := [c for c in conditions if c.op != "test"]:
-        shown = functools.reduce(functools.partial(apply, "and"), data)
-        chosen = apply("where", shown, chosen, otherwise)
+        chosen = apply("where", _all(data), chosen, otherwise)
     whole = all_of(test.mask for test in tests)
     binds = list(dict.fromkeys(bind for test in tests for bind in _binds(test, whole)))
     return chosen if whole is TRUE else apply("where", values.test(whole, binds), chosen, otherwise)
 
 
-def unmasked(score: Value, row: Var, column: Var) -> tuple[Value, list[Value]]:
-    """The score where it is shown, and the conditions for that.
+def unmasked(score: Value, row: Var, column: Var) -> tuple[Value, list[Value], list[Finite]]:
+    """The score where it is shown, the conditions for that, and those of masks that stay in it.
 
-    A finite mask such as -1e9 hides nothing in a row that it covers whole. So it counts only if all
-    conditions test indices, and one of a few likely keys, the `witnesses`, is shown in every row.
+    A finite mask such as -1e9 hides nothing in a row that it covers whole. So it is taken out only
+    if one of a few likely keys, the `witnesses`, is known to be shown in every row. Otherwise the
+    witnesses are tried when the program runs.
     """
     plain, conditions = _peeled(score, FAR_BELOW)
     tests = [c.mask for c in conditions if c.op == "test" and not c.binds]
@@ -81,8 +99,28 @@ def unmasked(score: Value, row: Var, column: Var) -> tuple[Value, list[Value]]:
         for key in witnesses
     )
     if len(tests) == len(conditions) and TRUE in shown:
-        return plain, conditions
-    return _peeled(score, -math.inf)
+        return plain, conditions, []
+    plain, certain = _peeled(score, -math.inf)
+    binds = (node for node in values.postorder(conditions) if node.op == "bind")
+    if any(map(is_scored, conditions)) or column in values.variables(binds):
+        return plain, certain, []
+
+    def fails_at(key: Expr) -> Value:
+        at = {column: minimum(maximum(key, 0), columns - 1)}
+        there = values.rewrite(conditions, lambda node: values.substituted(node, at))
+        return apply("not", _all(there))
+
+    finite = [condition for condition in conditions if condition not in certain]
+    return plain, certain, [Finite(c, _all([*map(fails_at, witnesses)])) for c in finite]
+
+
+def is_scored(value: Value) -> bool:
+    """Whether it depends on the result of a product or a reduction, and not just on arguments."""
+    return any(node.op == "read" and not node.stage.array for node in values.postorder([value]))
+
+
+def _all(conditions: Sequence[Value]) -> Value:
+    return functools.reduce(functools.partial(apply, "and"), conditions)
 
 
 def mild_mask(score: Value) -> float | None:
@@ -98,8 +136,7 @@ def _peeled(score: Value, hidden: float) -> tuple[Value, list[Value]]:
         known = number(value)
         return known is not None and known <= hidden
 
-    if score.op == "cast" and (args := operands(score.args[0], "where")):
-        score = apply("where", args[0], *(_converted(x, score.dtype) for x in args[1:]))
+    score = _with_casts_inside(score)
     if score.op == "cast" and score.args[0].dtype is F32:
         plain, conditions = _peeled(score.args[0], hidden)
         return values.cast(plain, score.dtype), conditions
@@ -126,13 +163,25 @@ def _peeled(score: Value, hidden: float) -> tuple[Value, list[Value]]:
     return score, []
 
 
+def _with_casts_inside(value: Value) -> Value:
+    """A choice that is then converted to a float, as a choice between converted values."""
+    if value.op != "cast" or value.dtype.kind != "f":
+        return value
+    if args := operands(_with_casts_inside(value.args[0]), "where"):
+        return apply("where", args[0], *(_converted(x, value.dtype) for x in args[1:]))
+    return value
+
+
 def _converted(value: Value, dtype: DType) -> Value:
-    return constant(value.detail, dtype) if value.op == "constant" else values.cast(value, dtype)
+    if value.op == "constant":
+        return constant(value.detail, dtype)
+    return _with_casts_inside(values.cast(value, dtype))
 
 
-def needed_by(term: Value) -> list[Value]:
+def needed_by(term: Value) -> list[Need]:
     """The conditions that `term` needs: where one of them fails, it is 0."""
-    found: dict[Value, list[Value]] = {}
+    found: dict[Value, list[Need]] = {}
+    own: Sequence[Need]
     for node in values.postorder([term]):
         name, args = node.detail if node.op == "apply" else node.op, node.args
         needs = [found[arg] for arg in args]
@@ -142,22 +191,33 @@ def needed_by(term: Value) -> list[Value]:
             own = needs[0] + (needs[1] if name == "mul" else [])
         elif name == "where" and 0 in map(number, args[1:]):
             shown = number(args[2]) == 0
-            own = parts_of(args[0], shown) + needs[2 - shown]
+            own = [*parts_of(args[0], shown), *needs[2 - shown]]
         elif name in ("add", "sub", "fma"):
             own = [c for some in needs[:-1] for c in some if c in needs[-1]]
         elif name in ("exp", "exp2"):
-            own = _peeled((operands(args[0], "sub") or args)[0], -math.inf)[1]
+            own = _needed_by_exponent(args[0])
         else:
             own = []
         found[node] = list(dict.fromkeys(own))
     return found[term]
 
 
+def _needed_by_exponent(exponent: Value) -> list[Need]:
+    """A finite mask counts in `exp(score - shift)`, where the shift is not itself that far down."""
+    score, *shift = operands(exponent, "sub") or [exponent]
+    certain = _peeled(score, -math.inf)[1]
+    if not shift or shift[0].dtype.size < F32.size:
+        return [*certain]
+    doubt = apply("not", apply("gt", shift[0], constant(FAR_BELOW / 2, shift[0].dtype)))
+    return [c if c in certain else Finite(c, doubt) for c in _peeled(score, FAR_BELOW)[1]]
+
+
 def plainly(term: Value) -> Value:
     """`term`, with each of its masks spelled as `select` spells it."""
 
     def change(node: Value) -> Value:
-        args = operands(node, "where")
+        is_mask = node.op == "cast" and not is_scored(node)
+        args = operands(_with_casts_inside(node) if is_mask else node, "where")
         if not args or all(arg.op != "constant" for arg in args[1:]):
             return node
         holds = args[2].op == "constant"

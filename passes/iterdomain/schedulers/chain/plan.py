@@ -90,6 +90,11 @@ def padding(dtype: DType) -> int:
     return CHUNK // dtype.size
 
 
+def _padded_area(height: int, width: int, spare: int) -> int:
+    """The elements of a padded tile at most. Its array's strides decide which side is padded."""
+    return height * width + spare * max(height, width)
+
+
 def _length(axis: Var, side: int = 1) -> int:
     return ceil_div(estimate(extent_of(axis)), side) * side
 
@@ -127,10 +132,12 @@ class Planner:
         require(is_narrow, f"the second has at most {MOST_FEATURES} columns")
         require(not self.widths or max(self.depths) <= 2 * MOST_FEATURES, "the first has a short K")
         inner = [product(term.inner) for term in found.sums.values()]
-        conditions = [c for term in inner for c in masks.needed_by(term)]
+        needs = [need for term in inner for need in masks.needed_by(term)]
         scoring: list[Value] = []
         if softmax := softmax_of(found):
-            conditions, scoring = [*conditions, *softmax.hiding], values.postorder([softmax.shown])
+            needs += [*softmax.hiding, *softmax.finite]
+            scoring = values.postorder([softmax.shown])
+        conditions = map(masks.condition_of, needs)
         self.uneven = any({chain.row, chain.column} <= chain.uses(c) for c in conditions)
         roots = [*inner, *(x for parts in found.others.values() for x in parts)]
         nodes = values.postorder([*roots, *filter(None, [found.score])])
@@ -143,7 +150,7 @@ class Planner:
         )
         self.score_words = (2 if self.by_fma else 3) if F64 in wide else 1
         """The registers of a score. On tensor cores, a float64 is held beside the product's sum."""
-        # Taking turns was measured to gain only where a score needs more work than a scale.
+        # Two warpgroups gain by taking turns only where a score needs more work than a scale.
         ops = sum(node.op == "apply" and chain.column in chain.uses(node) for node in scoring)
         self.is_laborious = self.has_softmax and (ops > 1 or bool(self.reads))
         self.batch = estimate(size_of(chain.batch))
@@ -181,7 +188,8 @@ class Planner:
         plan = ranked[min(self.knobs.runner_up, len(ranked) - 1)]
         many, processors = self._tiles(plan), self.target.multiprocessors
         wishes: list[dict[str, int]] = [{"delay": by_tma and self.has_softmax and plan.slots > 1}]
-        wishes += [{"turns": by_tma and self.is_laborious and plan.groups > 1}]
+        takes_turns = plan.groups > 1 if self.is_laborious else self.has_softmax and plan.groups > 2
+        wishes += [{"turns": by_tma and takes_turns}]
         if by_tma and plan.parts == 1 and plan.slots > 1:
             wishes += [{"stores": True}] * (_length(self.chain.row) >= plan.instruction.m)
             if many > processors and not self.uneven:
@@ -249,12 +257,12 @@ class Planner:
             length = _features(factors) if _features(factors) <= MOST_FEATURES else 2 * DEPTH
             ring += columns * length * sum(read.dtype.size for read in fetched)
             if _features(factors) > MOST_FEATURES:
-                ring += size * (rows + columns) * (DEPTH + spare) * 2
+                ring += size * sum(_padded_area(side, DEPTH, spare) for side in plan.tile) * 2
                 continue
-            tile = size * columns * (_features(factors) + spare)
+            tile = size * _padded_area(columns, _features(factors), spare)
             held, ring = (held + tile, ring) if fetched else (held, ring + tile)
             if stage in self.chain.firsts:
-                held += size * rows * (_features(factors) + spare) * plan.held
+                held += size * _padded_area(rows, _features(factors), spare) * plan.held
             elif by_fma:  # The weights go through shared memory.
                 held += size * rows * (columns + spare)
         for read in self.reads if plan.staged else ():

@@ -19,12 +19,14 @@ FAR = 1e30
 class Softmax:
     """The program's score is `shown` where all of `hiding` hold. That is `plain` times `scale`.
 
-    The running maximum is that of `plain`. The exponentials are of type `dtype`.
+    The running maximum is that of `plain`, in which the masks `finite` are left. The exponentials
+    are of type `dtype`.
     """
 
     shown: Value
     plain: Value
     hiding: list[Value]
+    finite: list[masks.Finite]
     scale: float
     base: float
     dtype: DType
@@ -50,7 +52,7 @@ def softmax_of(found: Terms) -> Softmax | None:
     if found.score is None:
         return None
     chain, dtype = found.chain, found.score.dtype
-    shown, hiding = masks.unmasked(found.score, chain.row, chain.column)
+    shown, hiding, finite = masks.unmasked(found.score, chain.row, chain.column)
     plain, scale = scaling(shown) if scaling(shown)[1] > 0 else (shown, 1.0)
     if plain.op == "cast" and plain.args[0].dtype is F32:
         plain = plain.args[0]
@@ -58,4 +60,4 @@ def softmax_of(found: Terms) -> Softmax | None:
         results = {write.dtype for stage in chain.outputs for write in stage.writes}
         if rounds and F64 not in results and 1 / FAR < scale * found.base < FAR:
             dtype = F32
-    return Softmax(shown, plain, hiding, scale, found.base, dtype)
+    return Softmax(shown, plain, hiding, finite, scale, found.base, dtype)

@@ -41,6 +41,8 @@ FEATURES = 16
 """The axes of the products are padded to a multiple of this."""
 EXACT = 1 << 24
 """Integers up to this are exact in float32."""
+Range = tuple[Value, Value]
+"""A first tile, and the one after the last. None in its place stands for all tiles."""
 
 
 def feature_step(factors: Factors) -> int:
@@ -171,11 +173,9 @@ class Stream:
         """
         found, chain = self.terms, self.chain
         bounds = self._bounds()
-        inner = {
-            s: _contracted(masks.plainly(self._moved(product(term.inner))))
-            for s, term in found.sums.items()
-        }
+        inner = {s: masks.plainly(self._moved(product(t.inner))) for s, t in found.sums.items()}
         needs = [masks.needed_by(inner[s]) for s, term in found.sums.items() if not term.weighted]
+        inner = {s: _contracted(term) for s, term in inner.items()}
         needs += [[] for _ in found.others]
         self._lasting: dict[Stage, Stage] = {}
         self.maximum: Stage | None = None
@@ -187,10 +187,13 @@ class Stream:
                     f"The chain at {self._where} skips no tiles for its mask of {mild:g}, which "
                     "may leave a weight above 0; write -inf for what is hidden."
                 )
-            needs.append(hiding := [*map(self._moved, self.softmax.hiding)])
+            hiding = [*map(self._moved, self.softmax.hiding)]
+            finite = (masks.Finite(*map(self._moved, mask)) for mask in self.softmax.finite)
+            needs.append([*hiding, *finite])
         live = self._live([c for c in needs[0] if all(c in more for more in needs)] + bounds)
         if self.softmax is not None:
             plain = self._moved(self.softmax.plain)
+            plain = masks.plainly(plain) if self.softmax.finite else plain
             shown = select(hiding + bounds, plain, constant(-math.inf, plain.dtype))
             (score,) = self._work("shown", [shown], masked=True)
             weight, factor, tops = self._running_softmax(score)
@@ -266,14 +269,20 @@ class Stream:
         assert self.softmax is not None
         return self.softmax.weight(score, shift)
 
-    def _live(self, conditions: Sequence[Value]) -> functools.partial[Value]:
-        """A function that marks a term as live only in tiles where all `conditions` may hold."""
-        ends = masks.live_tiles(conditions, self.row, self.column, self.tile)
+    def _live(self, needs: Sequence[masks.Need]) -> functools.partial[Value]:
+        """A function that marks a term as live only in tiles where all `needs` may be met."""
         summary = Summary(self.schedule, self.batch, self.row, self.column, self.tile)
-        if self._summarise and (found := summary.live_tiles(conditions)):
-            if ends:
-                found = apply("max", found[0], ends[0]), apply("min", found[1], ends[1])
-            ends = found
+
+        def tiles_with(conditions: Sequence[Value]) -> Range | None:
+            by_index = masks.live_tiles(conditions, self.row, self.column, self.tile)
+            return _overlap(by_index, summary.live_tiles(conditions) if self._summarise else None)
+
+        ends = tiles_with([need for need in needs if isinstance(need, Value)])
+        finite = [need for need in needs if isinstance(need, masks.Finite) and self._summarise]
+        for doubt in filter(summary.can_find, dict.fromkeys(mask.doubt for mask in finite)):
+            if shown := tiles_with([mask.condition for mask in finite if mask.doubt is doubt]):
+                first, end = summary.doubted_tiles(doubt, self.inside(values.variables([doubt])))
+                ends = _overlap(ends, (apply("min", shown[0], first), apply("max", shown[1], end)))
         self.launches_before = summary.launches
         return functools.partial(_within, ends=ends, axis=self.step)
 
@@ -368,5 +377,9 @@ def _or_zero(conditions: Sequence[Value], term: Value) -> Value:
     return select(conditions, term, constant(0, term.dtype))
 
 
-def _within(term: Value, ends: tuple[Value, Value] | None, axis: Var) -> Value:
+def _overlap(a: Range | None, b: Range | None) -> Range | None:
+    return (apply("max", b[0], a[0]), apply("min", b[1], a[1])) if a and b else a or b
+
+
+def _within(term: Value, ends: Range | None, axis: Var) -> Value:
     return values.live(term, *ends, axis) if ends else term

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuser.dialects.dtypes import I32, I64
-from fuser.dialects.index import Expr, Var, const
+from fuser.dialects.index import ZERO, Expr, Var, const
 from fuser.dialects.kernel.control import extent_of
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedule import Schedule
-from fuser.passes.iterdomain.schedulers.chain.masks import is_bound, select
+from fuser.passes.iterdomain.schedulers.chain.masks import is_bound, is_scored, select
 from fuser.passes.iterdomain.values import Value, apply, constant
 
 MIN_STEPS = 8
@@ -25,6 +25,7 @@ class Summary:
     ) -> None:
         self.schedule, self.batch, self.row, self.column = schedule, batch, row, column
         self.tile, self.launches = tile, 0
+        self._steps = extent_of(column) // tile[1]
         self._down = schedule.axes.root(extent_of(row) // tile[0], "tile")
         self._inside = schedule.axes.root(const(tile[0]), "row")
 
@@ -35,23 +36,42 @@ class Summary:
         """
         cheap = filter(self._is_cheap, conditions)
         data = [condition for condition in cheap if not is_bound(condition, self.row, self.column)]
-        steps = (extent_of(self.column) // self.tile[1]).hi
-        if not data or steps < MIN_STEPS:
+        if not data or self._steps.hi < MIN_STEPS:
             return None
         relaxed = [self._for_any_row(condition) for condition in data]
-        self.launches += 1
-        step = values.cast(values.index(self.column // self.tile[1]), I32)
-        terms = [select(relaxed, step, constant(none, I32)) for none in (steps, -1)]
+        self.launches = max(self.launches, 1 + (relaxed != data))
+        return self._tiles_with(relaxed, *[self.column // self.tile[1]] * 2)
+
+    def can_find(self, doubt: Value) -> bool:
+        """Whether `doubted_tiles` pays for a condition on the rows alone, or the columns alone."""
+        sides = values.variables([doubt]) & {self.row, self.column}
+        return len(sides) < 2 and not is_scored(doubt) and self._steps.hi >= MIN_STEPS
+
+    def doubted_tiles(self, doubt: Value, inside: Expr) -> tuple[Value, Value]:
+        """The range of tiles of columns in which `doubt` holds for some row and column."""
+        self.launches = max(self.launches, 1)
+        conditions, step = [doubt, values.test(inside)], self.column // self.tile[1]
+        if self.column in values.variables([doubt]):
+            return self._tiles_with(conditions, step, step)
+        return self._tiles_with(conditions, ZERO, self._steps - 1)
+
+    def _tiles_with(
+        self, conditions: Sequence[Value], least: Expr, greatest: Expr
+    ) -> tuple[Value, Value]:
+        """The range of tiles that spans `least` to `greatest`, wherever all conditions hold."""
+        terms = [
+            select(conditions, values.cast(values.index(step), I32), constant(none, I32))
+            for step, none in ((least, self._steps.hi), (greatest, -1))
+        ]
         extremes = self._extremes("live", terms, self.row // self.tile[0])
         first, last = (values.cast(x, I64) for x in extremes)
         return first, apply("add", last, constant(1, I64))
 
     def _is_cheap(self, condition: Value) -> bool:
         """Whether it needs no score, and is evaluated far less often here than in the chain."""
-        reads = [node for node in values.postorder([condition]) if node.op == "read"]
         used = values.variables([condition])
         shared = self.row not in used or not used.issuperset(self.batch)
-        return self.column in used and shared and all(read.stage.array for read in reads)
+        return self.column in used and shared and not is_scored(condition)
 
     def _for_any_row(self, condition: Value) -> Value:
         """A condition that holds wherever `condition` does for some row of a tile.
@@ -67,7 +87,6 @@ class Summary:
         left, right = (values.variables([arg]) for arg in args)
         if self.row not in left or self.column in left or self.row in right:
             return condition
-        self.launches = 1
         low, high = self._extremes("range", [args[0]] * 2, self._down)
         if name == "eq":
             return apply("and", apply("le", low, args[1]), apply("ge", high, args[1]))
@@ -80,7 +99,7 @@ class Summary:
         used = values.variables(terms)
         keeps = [axis for axis in self.batch if axis in used]
         tiled = [self._down] * (self._down in used)
-        summed = [axis for axis in (self._inside, self.column) if axis in used]
+        summed = [axis for axis in (self._inside, self.column) if axis in used] or [self._inside]
         found = []
         for term, reducer in zip(terms, ("min", "max"), strict=True):
             stage = self.schedule.add_stage(f"{label}_{reducer}", [*keeps, *tiled, *summed], [term])
