@@ -54,10 +54,11 @@ class AutoSchedule(ModulePass):
             last = VARIANTS - 1
             raise ScheduleError(f"auto-schedule has variants 0 to {last}, not {self.variant}")
         pending = [f for f in ops_in(op.body.block) if isinstance(f, FuncOp) and not f.schedule]
+        later: set[FuncOp] = set()
         for function in pending:
             schedule = load(function, target_of(op))
             _start_afresh(schedule)
-            is_unscheduled = _schedule(schedule, KNOBS[self.variant], self.tf32)
+            is_unscheduled = _schedule(schedule, KNOBS[self.variant], self.tf32, function in later)
             for note in schedule.notes:
                 add_note(op, note)
             launches = plan_launches(schedule)
@@ -68,10 +69,11 @@ class AutoSchedule(ModulePass):
                 if is_unscheduled(at, launches[at]):
                     part.schedule, part.resident = "", 0
                     pending.append(part)
+                    later.update([part] * (at > 0))
 
 
 def _schedule(
-    schedule: Schedule, knobs: Knobs, tf32: bool
+    schedule: Schedule, knobs: Knobs, tf32: bool, is_later: bool
 ) -> Callable[[int, Sequence[Stage]], bool]:
     """Runs the scheduler that suits the fusion.
 
@@ -94,7 +96,7 @@ def _schedule(
         for stage in schedule.stages:
             alike.setdefault(frozenset(stage.domain), []).append(stage)
         for stages in alike.values():
-            schedule_pointwise(schedule.fuse(stages), knobs)
+            schedule_pointwise(schedule.fuse(stages), knobs, backwards=is_later)
     schedule.settle()
     return lambda at, stages: at > 0 and not complete
 

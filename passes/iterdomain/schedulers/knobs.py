@@ -24,6 +24,8 @@ FLAT_STEPS = 12
 """Unaligned rows of up to this many steps of a warp are copied together, as one flat run."""
 LIGHT, FULL_SIZE = 6, 1024
 """A body of up to `LIGHT` scalar ops needs so few registers that `FULL_SIZE` threads fit."""
+MANY_STREAMS = 8
+"""A body with more loads than this for each element has no registers for several rows."""
 FEW_THREADS = 128
 """A block of no more threads than this doubles the loads that each of them has in flight."""
 LONG_DEPTH = 4
@@ -54,8 +56,21 @@ WIDE_CLUSTERS = 10 / 11
 """The share of the multiprocessors that clusters of more than two blocks can fill."""
 MAX_STATE = 128
 """Bytes of all the reductions that one launch does, for each row or column."""
+PLAIN_STATE = 4
+"""Bytes of the state of a plain sum. A softmax has twice as many, and a variance three times."""
+ELEMENTS_PER_MERGE = 32
+"""A thread should reduce so many elements of a variance, to repay merging it with the others'."""
+LARGE = 5 << 20
+"""From so many bytes on, a launch merges the columns' states if they are not plain, or if another
+launch has to follow anyway. Below that, a cluster does."""
+APART = 16 << 20
+"""From so many bytes on, a normalisation down columns has an elementwise launch for its outputs."""
+IN_L2 = 40 << 20
+"""About how much of an array is still in L2 when the next launch reads it again."""
 CACHED, LONG_ROW = 1 << 20, 256
 """From so many bytes of a broadcast operand, and elements of a row, blocks are ordered for L2."""
+SHARING_ROWS = 4
+"""For so many rows an elementwise thread uses the operands of its columns, if those are many."""
 TRANSPOSED_ELEMENTS, TRANSPOSED_BYTES = 4096, 40 << 10
 """The most elements in the tile of a transposition, and a bound on its bytes."""
 TRANSPOSED_SHARE = 8

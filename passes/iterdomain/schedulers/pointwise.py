@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
-from fuser.dialects.index import Var, estimate
+from fuser.dialects.index import Var, divides, estimate
 from fuser.dialects.kernel.control import size_of
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.loops import Loops
@@ -26,7 +27,8 @@ _BANK = 4
 """The bytes of a bank of shared memory."""
 
 
-def schedule_pointwise(stage: Stage, knobs: Knobs) -> None:
+def schedule_pointwise(stage: Stage, knobs: Knobs, backwards: bool = False) -> None:
+    """With `backwards`, the blocks start at the end, which an earlier launch has left in L2."""
     reads, writes = reads_of([stage]), writes_of([stage])
     order = memory_order(stage.domain, writes)
     across = [r for r in reads if len(r.axes) == len(order) and _lies_across(r, order)]
@@ -41,13 +43,47 @@ def schedule_pointwise(stage: Stage, knobs: Knobs) -> None:
     wanted = knobs.in_flight // 2 // max(loaded, vector * writes[0].itemsize)
     unroll = power_of_two_within(max(min(wanted, limits.SHORT_UNROLL, room), 1))
     threads = knobs.threads if room else knobs.threads // 2
+    is_light = len(streams) <= limits.MANY_STREAMS
+    if down := _sharing_axes(order, reads, writes) if room >= 2 and is_light else []:
+        unroll = power_of_two_within(min(limits.SHARING_ROWS, room))
     nodes = [read.node for read in streams] if unroll > 1 else []
     for each in (*stage.schedule.cache_reads([stage], nodes, domain=stage.domain), stage):
         loops = Loops(each)
-        rest, lane = loops.split(loops.merge(order), vector)
-        rest, thread = loops.split(rest, threads)
-        block, turn = loops.split(rest, unroll)
+        if down:
+            first, last = order.index(down[0]), order.index(down[-1])
+            rest, turn = loops.split(loops.merge(down), unroll)
+            rest, lane = loops.split(
+                loops.merge([*order[:first], rest, *order[last + 1 :]]), vector
+            )
+            block, thread = loops.split(rest, threads)
+        else:
+            rest, lane = loops.split(loops.merge(order), vector)
+            rest, thread = loops.split(rest, threads)
+            block, turn = loops.split(rest, unroll)
+        if backwards and block is not None:
+            block = each.reverse(at := loops.position(block)).loops[at].axis
         loops.arrange((block, "BIDx"), (turn, "unroll"), (thread, "TIDx"), (lane, "vectorize"))
+
+
+def _sharing_axes(order: Sequence[Var], reads: list[Access], writes: list[Access]) -> list[Var]:
+    """The axes of the rows, if each column has operands that outweigh an element's own.
+
+    A batch norm has several floats for each channel. They would take more of the L1 cache's time
+    than the elements take of the memory's, unless a thread uses them for several rows.
+    """
+    whole = [access for access in (*reads, *writes) if len(access.axes) == len(order)]
+    shared = [read for read in reads if read not in whole and order[-1] in read.axes]
+    used = {axis for read in shared for axis in read.axes}
+    runs = [
+        list(run) for is_used, run in itertools.groupby(order, used.__contains__) if not is_used
+    ]
+    if not runs or sum(x.itemsize for x in shared) <= sum(x.itemsize for x in whole):
+        return []
+    columns = order[order.index(runs[-1][-1]) + 1 :]
+    fills_lines = divides(limits.LINE // 2, size_of(columns) * min(x.itemsize for x in whole))
+    return (
+        runs[-1] if fills_lines and estimate(size_of(runs[-1])) >= 4 * limits.SHARING_ROWS else []
+    )
 
 
 def _lies_across(read: Access, order: Sequence[Var]) -> bool:

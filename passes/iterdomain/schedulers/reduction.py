@@ -8,6 +8,7 @@ Within a turn it walks along the rows in *steps*.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fuser.dialects.index import (
     ONE,
@@ -41,18 +42,55 @@ def schedule_reductions(schedule: Schedule, knobs: Knobs) -> bool:
         tiling = choose_tiling(rows, schedule.target, knobs)
         assert tiling is not None
     # A normalisation in parts needs no launch in between: each block merges the parts itself.
-    whole = len(rows.levels) == 2 and not any(s.reducers for s in rows.levels[1]) and not rows.later
+    whole = rows.is_normalisation
     if tiling.parts > 1 and not whole:
         rows = find_rows(schedule, columns=False, finished=False)
-    elif tiling.parts > 1:
+    elif tiling.parts > 1 or tiling.apart:
+        rows.levels[0] = _fuse_level(schedule, rows, rows.levels[0], tiling)
         _read_back(rows)
+    if tiling.apart:
+        _store_row_values(schedule, rows)
+        rows, whole = replace(rows, levels=rows.levels[:1], narrow=[]), False
+        rows.later = [stage for stage in schedule.stages if stage not in rows.wide]
+        tiling = choose_tiling(rows, schedule.target, knobs)
+        assert tiling is not None
     _Scheduler(schedule, rows, tiling).run()
     return tiling.parts > 1 and whole
 
 
+def _fuse_level(
+    schedule: Schedule, rows: Rows, level: Sequence[Stage], tiling: Tiling
+) -> list[Stage]:
+    """One stage for the row reductions of a level, one for its columns, one for its outputs."""
+    kept = set(rows.kept)
+    sums = [s for s in level if s.reducers and set(s.keeps) == kept]
+    columns = [s for s in level if s.reducers and s not in sums]
+    writers = [s for s in level if not s.reducers]
+    # In one stage, sums and outputs share their common values. That is not done for a reducer
+    # of several values, which goes over its terms twice.
+    if sums and not tiling.flat and all(len(s.values) == len(s.reducers) for s in sums):
+        sums += [s for s in writers if not overwrites(s)]
+        writers = [s for s in writers if s not in sums]
+    return [schedule.fuse(group) for group in (sums, columns, writers) if group]
+
+
+def _store_row_values(schedule: Schedule, rows: Rows) -> None:
+    """Has what the second level computes from a row's reductions stored, once for each row."""
+    second = rows.levels[1]
+    varying: dict[Value, None] = {}
+    summarised: set[Value] = set()
+    for node in values.postorder(write for stage in second for write in stage.writes):
+        if node.op in ("write", "bind") or not values.variables([node]).isdisjoint(rows.reduced):
+            varying[node] = None
+        elif (node.op == "read" and not node.stage.array) or not summarised.isdisjoint(node.args):
+            summarised.add(node)
+    stored = dict.fromkeys(arg for node in varying for arg in node.args if arg in summarised)
+    schedule.cache_reads(second, stored, "global", rows.kept)
+
+
 def _read_back(rows: Rows) -> None:
     """Has the second launch read what the first has stored, where that is less than its sources."""
-    for writer in (stage for stage in rows.levels[0] if not overwrites(stage)):
+    for writer in [stage for stage in rows.levels[0] if not overwrites(stage)]:
         for write in (x for x in writer.writes if x.mask is TRUE and not x.binds and not x.detail):
             stored, second = write.args[0], rows.levels[1]
             again = values.read(write.stage, 0, write.index)
@@ -80,7 +118,7 @@ class _Scheduler:
         schedule.set_resident(t.resident)
         for stage in rows.later:
             stage.run_later()
-        rows.levels = [self._fuse(level) for level in rows.levels]
+        rows.levels = [_fuse_level(schedule, rows, level, t) for level in rows.levels]
         partial = rows.columns if t.parts == 1 else [s for s in rows.wide if s.reducers]
         narrow = [schedule.fuse(rows.narrow)] if rows.narrow else []
         for stage in rows.wide:
@@ -120,19 +158,6 @@ class _Scheduler:
         caches = self.schedule.cache_reads([stage], stage.reads, domain=stage.domain)
         self.schedule.transform_like(stage, caches)
         self.schedule.parallelize_like(stage, caches)
-
-    def _fuse(self, level: Sequence[Stage]) -> list[Stage]:
-        """One stage for the row reductions of a level, one for its columns, one for its outputs."""
-        kept = set(self.rows.kept)
-        sums = [s for s in level if s.reducers and set(s.keeps) == kept]
-        columns = [s for s in level if s.reducers and s not in sums]
-        writers = [s for s in level if not s.reducers]
-        # In one stage, sums and outputs share their common values. That is not done for a reducer
-        # of several values, which goes over its terms twice.
-        if sums and not self.tiling.flat and all(len(s.values) == len(s.reducers) for s in sums):
-            sums += [s for s in writers if not overwrites(s)]
-            writers = [s for s in writers if s not in sums]
-        return [self.schedule.fuse(group) for group in (sums, columns, writers) if group]
 
     def _cache(self) -> None:
         """Loads each step's vectors before it computes, and rows that are used twice only once."""

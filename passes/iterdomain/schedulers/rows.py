@@ -41,6 +41,12 @@ class Rows:
         return [stage for level in self.levels for stage in level]
 
     @property
+    def is_normalisation(self) -> bool:
+        """Whether the fusion is reductions, and then only outputs that depend on them."""
+        has_two = len(self.levels) == 2 and not self.later
+        return has_two and not any(stage.reducers for stage in self.levels[1])
+
+    @property
     def columns(self) -> list[Stage]:
         return [s for s in self.wide if s.reducers and set(s.keeps) != set(self.kept)]
 

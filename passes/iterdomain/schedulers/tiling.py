@@ -41,6 +41,8 @@ class Tiling:
     """The blocks of a cluster that share one row."""
     parts: int = 1
     """The blocks or clusters that share one row, and leave partial results for a later launch."""
+    apart: bool = False
+    """Whether a normalisation leaves its outputs to an elementwise launch, after the sums."""
     held: str = ""
     """Where a row that is used twice is kept: "local" or "shared". Otherwise it is read again."""
     persistent: int = 0
@@ -114,6 +116,10 @@ class _Chooser:
         """Bytes in a step."""
         self.kept = t.vector * sum(read.itemsize for read in rows.reused)
         """Bytes in a step that a later level uses again."""
+        self.state = max(map(state_bytes, rows.wide))
+        """Bytes of the largest reduction's state, which threads have to merge."""
+        self.is_simple = all(len(stage.values) == len(stage.reducers) for stage in rows.wide)
+        """Whether each reduction's state is a single value."""
         length = size_of(rows.reduced) + t.shift.hi * rows.inner
         per_step = t.vector if rows.inner else 1
         self.steps, self.most_steps = (ceil_div(n, per_step) for n in (estimate(length), length.hi))
@@ -170,6 +176,9 @@ class _Chooser:
             in_registers = max(in_registers, self.target.multiprocessors // tiles, 2)
             filling = max(waves * self.target.multiprocessors // tiles, 2)
             t.parts = min(t.parts, filling, in_registers)
+            waves, rest = divmod(t.parts * tiles, self.target.multiprocessors)
+            if waves and rest < limits.STARVED * self.target.multiprocessors:
+                t.parts = max(waves * self.target.multiprocessors // tiles, min(t.parts, 2))
 
     @property
     def bytes(self) -> int:
@@ -190,6 +199,8 @@ class _Chooser:
             self._cut_into_parts(self.count, knobs.threads)
         steps, blocks = ceil_div(self.steps, t.cluster * t.parts), self.count * t.cluster * t.parts
         unroll = min(self.unroll, max(4 * blocks * steps // self.enough, 1))
+        if self.state > 2 * limits.PLAIN_STATE and blocks * steps > 8 * self.enough:
+            unroll = max(unroll, limits.ELEMENTS_PER_MERGE // t.vector)
         widest = knobs.threads
         if blocks * knobs.threads < self.enough // 2:
             widest = limits.WIDEST
@@ -221,6 +232,7 @@ class _Chooser:
             ways = max(ways, power_of_two(held / knobs.in_registers))
         line = min(max(limits.LINE * max(len(self.rows.streams), 1) // self.loaded, 4), WARP)
         is_large = self.bytes > self.target.multiprocessors * knobs.share
+        is_large |= self.bytes > limits.LARGE and (not self.is_simple or bool(self.rows.later))
         if t.shift is not ZERO:
             self._shape_block(knobs.threads, max(ways // t.vector, 1), WARP)
             self._cut_into_parts(ceil_div(self.count, t.rows), t.threads)
@@ -230,8 +242,12 @@ class _Chooser:
             self._cut_into_parts(ceil_div(self.count, t.rows), t.threads)
             if t.parts == 2 and t.rows == WARP:  # Narrower blocks spare the second launch.
                 t.parts, t.rows, t.threads = 1, t.rows // 2, t.threads * 2
+        elif self._reads_twice(held):
+            self._shape_block(2 * knobs.threads, ways, line)
+            self._cut_into_parts(ceil_div(self.count, t.rows), t.threads)
+            t.apart = self.bytes > limits.APART and len(self.rows.streams) <= limits.MANY_STREAMS
         else:
-            if 2 < held * line / (self.most_cluster * knobs.held) <= 4:  # Then half fits on chip.
+            if 1 < held * line / (self.most_cluster * knobs.held) <= 4:  # Then half fits on chip.
                 line //= 2
             self._shape_block(knobs.threads, ways, line)
             tiles, rest = ceil_div(self.count, t.rows), max(ways // power_of_two(t.threads), 1)
@@ -246,6 +262,17 @@ class _Chooser:
                 self._cut_into_parts(ceil_div(self.count, t.rows), t.threads)
         t.unroll = ceil_div(self.steps, t.threads * t.cluster * t.parts)
         return self._hold()
+
+    def _reads_twice(self, held: int) -> bool:
+        """Whether a normalisation across memory had better take several launches than hold rows.
+
+        A cluster that holds long rows has few blocks at a time, and merges a state for each element
+        of a vector. That pays only for small states, and arrays that L2 cannot keep.
+        """
+        if not self.rows.is_normalisation or self.bytes < limits.CACHED:
+            return False
+        may_pay = self.bytes > limits.IN_L2 and self.state <= 2 * limits.PLAIN_STATE
+        return held > (2 * self.knobs.held if may_pay else self.knobs.held // 2)
 
     def _shape_block(self, size: int, ways: int, narrowest: int) -> None:
         """Gives a block of about `size` threads up to `ways` along a row, in whole warps."""
@@ -281,8 +308,7 @@ class _Chooser:
         threads = ceil_div(self.count, t.rows) * t.cluster * t.parts * t.rows * t.threads
         depth = 2 if threads <= self.enough else 1
         if len(self.rows.levels) == 1 and (t.parts > 1 or not self.rows.inner):
-            simple = all(len(stage.values) == len(stage.reducers) for stage in self.rows.wide)
-            depth = limits.LONG_DEPTH if simple else 2
+            depth = limits.LONG_DEPTH if self.is_simple else 2
             nodes = postorder(v for stage in self.rows.wide for v in (*stage.values, *stage.writes))
             if len(nodes) <= limits.LIGHT:  # NVRTC would save registers by putting some loads off.
                 t.resident = limits.FULL_SIZE // (t.threads * t.rows)
