@@ -209,3 +209,13 @@ def test_ufuncs_without_a_reducer_accumulate(device):
     x = np.float32([-np.inf] * 20 + [0, 1, np.inf, np.inf, 2])
     fused = fuser.jit(lambda x: np.logaddexp.accumulate(x), device=device)
     np.testing.assert_allclose(fused(x), np.logaddexp.accumulate(x), 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(37, 50), (5, 1001), (2, 1024), (2, 20_001)])
+@pytest.mark.parametrize("dtype", [np.int8, np.float32])
+def test_the_results_of_a_scan_leave_through_shared_memory(shape, dtype):
+    def fn(x):
+        sums = np.cumsum(x, -1, dtype)
+        return sums, sums > 0
+
+    exactly(fn, integers(*shape, dtype=dtype), dynamic=False)

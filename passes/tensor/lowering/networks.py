@@ -31,6 +31,7 @@ from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.loops import Bound, Tiles
 from fuser.passes.iterdomain.schedule import Schedule, Stage
 from fuser.passes.iterdomain.schedulers.accesses import power_of_two
+from fuser.passes.iterdomain.schedulers.addresses import alignment
 from fuser.passes.iterdomain.values import Value
 from fuser.passes.tensor.lowering.elements import Elements
 
@@ -41,6 +42,8 @@ VECTOR = 16
 """The bytes of the widest load or store."""
 COLUMNS = 64
 """Where the axis is not the last, a block takes this many adjacent rows of it."""
+MOST_STAGED = 64 << 10
+"""The most bytes of results that go through shared memory on their way out."""
 _Op = TypeVar("_Op", bound=OrderedOp)
 
 
@@ -112,8 +115,45 @@ class Network(Generic[_Op]):
             values.write(elements.at(write.value, index, inside), target, index, inside, binds)
             for write, target in writes.items()
         ]
-        self.stage("output", (), self._vector(stored)).writes = stored
+        if self._stores_in_pieces(stored, position):
+            self._store_through_shared(stored)
+        else:
+            self.stage("output", (), self._vector(stored)).writes = stored
         schedule.author = "automatic"
+
+    def _stores_in_pieces(self, stored: Sequence[Value], position: Expr) -> bool:
+        """Whether the threads of a warp would store into many sectors at once, and fill none."""
+        op, size = self.op, sum(write.dtype.size for write in stored)
+        fits = self.together * self.threads * self.held * size <= MOST_STAGED
+        is_plain = position is self.number * op.block + self.place and not self.is_across
+        keeps_all = op.array.shape == shape_of(op.args[0])
+        return fits and is_plain and keeps_all and self.held > self._aligned(stored)
+
+    def _aligned(self, stored: Sequence[Value]) -> int:
+        """How many elements, up to a vector, lie whole and aligned in every row of the results."""
+        along = (self.thread, self.register)
+        sizes = (max(alignment(x.with_(args=()), along) // x.dtype.size, 1) for x in stored)
+        return min(*sizes, self.held)
+
+    def _store_through_shared(self, stored: Sequence[Value]) -> None:
+        """Has neighbouring threads store neighbouring elements, out of a padded shared tile."""
+        staged = []
+        for write in stored:
+            loops, block, row = self.tiled("result", write.args[:1], self.thread, self.register)
+            layout = [*map(loops.position, (row, self.thread, self.register))]
+            vector = min(VECTOR // write.dtype.size, self.held)
+            loops.stage.set_memory("shared").set_layout(layout, vector * (vector < self.held))
+            turn, lane = loops.cut(self.register, vector)
+            own = (row, "TIDy"), (self.thread, "TIDx"), (turn, "unroll"), (lane, "vectorize")
+            loops.arrange((block, "BIDx"), *own)
+            staged.append(write.with_(args=(*loops.stage.read_all(), *write.binds)))
+        loops, block, row = self.tiled("output", (), self.thread, self.register)
+        flat = loops.join(row, self.thread, self.register)
+        turn, y, x, lane = loops.cut(flat, self.together, self.threads, self._aligned(stored))
+        loops.arrange(
+            (block, "BIDx"), (turn, "unroll"), (y, "TIDy"), (x, "TIDx"), (lane, "vectorize")
+        )
+        loops.stage.writes = staged
 
     def spread(self, widest: int) -> Spread:
         """How a block is shared out. `widest` is the bytes of the widest element that is stored."""

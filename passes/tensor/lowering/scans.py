@@ -32,7 +32,7 @@ from fuser.dialects.index import (
 from fuser.dialects.kernel.control import extent_of, size_of
 from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.tensor.ordered import Algebra, AssociativeScanOp, OrderedOp
-from fuser.dialects.types import Array
+from fuser.dialects.types import Array, array_of
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedule import Stage
 from fuser.passes.iterdomain.schedulers.accesses import ceil_div, power_of_two
@@ -54,7 +54,9 @@ CHEAP = 8
 """Operands that take no more ops than this are cheaper to compute again than to hold."""
 WIDTH = 4
 """Where the axis is not the last, a thread has up to this many adjacent rows, as one vector."""
-WINDOWS = 2
+UNALIGNED = 4
+"""The blocks of long rows are so many times shorter if those rows are not aligned."""
+WINDOWS = 4
 """About how many windows of one row should be running at once."""
 MAIL = 1
 """About the most words that a thread should wait for, one after the other."""
@@ -66,7 +68,11 @@ RESIDENT = 4
 
 def longest_scan(op: OrderedOp) -> int:
     """The most elements of the axis that one block of threads can scan."""
-    return most_held(op) * MOST_THREADS // columns(op)
+    most, length = most_held(op) * MOST_THREADS // columns(op), shape_of(op.args[0])[op.axis]
+    # Where rows are not aligned, each vector takes two loads, and long runs would choke the cache.
+    has_rows = array_of(op.args[0]).size is not length and columns(op) == 1
+    is_unaligned = has_rows and length.divisor % WIDTH != 0
+    return most // UNALIGNED if is_unaligned and estimate(length) > most else most
 
 
 class Scan(Network[AssociativeScanOp]):
@@ -79,7 +85,8 @@ class Scan(Network[AssociativeScanOp]):
         op, most = self.op, most_held(self.op)
         beside = product(shape_of(op.args[0])[op.axis + 1 :])
         width = math.gcd(beside.divisor, WIDTH, most // 2) if columns(op) > 1 else 1
-        wanted = most if self.is_chained or width > 1 else max(SECTOR // widest, SECTOR // 4)
+        is_long = width > 1 or (self.is_chained and columns(op) > 1)
+        wanted = most if is_long else max(SECTOR // widest, SECTOR // 4)
         fewest = op.block * columns(op) // MOST_THREADS
         held = min(max(min(wanted, most), fewest) // width, op.block)
         return Spread(held, min(columns(op) // width * op.block // held, MOST_THREADS), width)

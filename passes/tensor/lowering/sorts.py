@@ -12,6 +12,7 @@ from fuser.dialects.tensor.ordered import OrderedOp, SortOp
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.schedule import Stage
 from fuser.passes.iterdomain.values import Value
+from fuser.passes.tensor.graph import elements
 from fuser.passes.tensor.lowering.networks import (
     HELD_BYTES,
     VECTOR,
@@ -26,6 +27,9 @@ from fuser.passes.tensor.lowering.networks import (
 SORTED_BYTES = 32 << 10
 """The most that goes through shared memory at once."""
 SORTING_THREADS = SORTED_BYTES // HELD_BYTES
+BUSY, FEWEST_HELD = 1024, 4
+"""A sort with fewer threads than the first for each multiprocessor halves what a thread holds, but
+not below the second."""
 
 
 def longest_sort(op: OrderedOp) -> int:
@@ -63,8 +67,13 @@ def _in_half(place: Expr, distance: int, half: Expr | int, mirrored: bool = Fals
 
 class Sort(Network[SortOp]):
     def spread(self, widest: int) -> Spread:
-        held = min(most_held(self.op), self.op.block)
-        return Spread(held, min(columns(self.op) * self.op.block // held, SORTING_THREADS))
+        """Where the blocks are too few to fill the device, more threads each hold less."""
+        op = self.op
+        held, most = min(most_held(op), op.block), SORTING_THREADS
+        wanted = BUSY * self.schedule.target.multiprocessors
+        if held > FEWEST_HELD and elements(op.args[0]) // held < wanted:
+            held, most = held // 2, most * 2
+        return Spread(held, min(columns(op) * op.block // held, most))
 
     def padded(self, parts: Sequence[Value], inside: Expr) -> Sequence[Value]:
         fills = zip(parts, largest_keys([x.dtype for x in parts]), strict=True)
