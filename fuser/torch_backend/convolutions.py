@@ -1,4 +1,4 @@
-"""Rewrites around convolutions, all of which stay with cuDNN except short filters of sequences.
+"""Rewrites around convolutions, which stay with cuDNN, but for short filters and whole patches.
 
 A bias becomes an op of its own, so that it fuses with what follows. A network of images or
 sequences runs with its channels last in memory. Max pooling saves a byte for each result, in place
@@ -27,6 +27,7 @@ from fuser.torch_backend.nodes import (
     value,
 )
 from fuser.torch_backend.options import Options
+from fuser.torch_backend.patches import multiply_patches, takes_patches
 from fuser.torch_backend.recipe import Sizes
 from fuser.torch_backend.rules import Unsupported
 from fuser.torch_backend.rules.filters import LONGEST_FILTER, filter_gradient, filtered
@@ -51,6 +52,9 @@ def rewrite(graph: Graph, options: Options) -> None:
         for node in filter(_mixes_sequences, _both_ways(graph, options) if moves_images else ()):
             _make_planar(node)
         Relayout(graph, options).run(moves_images)
+    for node in _both_ways(graph, options):
+        if takes_patches(node, sizes):
+            multiply_patches(node)
     for node in _calls(graph, aten.max_pool2d_with_indices.default, options):
         if sizes.describes(value(node.args[0])) and sizes.describes(value(node)[0]):
             _number_maxima(node)

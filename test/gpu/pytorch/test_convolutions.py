@@ -103,3 +103,34 @@ def test_pooling_of_sizes_that_fuser_cannot_express(resize):
     x = rand(5, 3, 6, 8)
     torch._dynamo.mark_dynamic(x, 3)
     torch.testing.assert_close(compiled(f)(x), f(x))
+
+
+@pytest.mark.parametrize(
+    "image, window, layout, dynamic",
+    [
+        ((12, 8), (4, 2), torch.contiguous_format, False),
+        ((6, 6), (3, 3), torch.channels_last, False),
+        ((4, 6, 4), (2, 3, 2), torch.contiguous_format, False),
+        ((10,), (5,), torch.contiguous_format, True),
+    ],
+)
+def test_a_convolution_of_whole_patches_is_a_matmul(image, window, layout, dynamic):
+    convolve = getattr(F, f"conv{len(image)}d")
+    x = rand(2, 3, *image).round().bfloat16().contiguous(memory_format=layout).requires_grad_()
+    weights, bias = (nn.Parameter(rand(*s).round().bfloat16()) for s in ((8, 3, *window), (8,)))
+
+    if dynamic:
+        torch._dynamo.mark_dynamic(x, 0)
+
+    def embed(x, weights, bias):
+        return convolve(x, weights, bias, window)
+
+    same_as_eager(embed, x, weights, bias, left=["mm"], tolerance=2e-2)
+
+
+def test_overlapping_or_ragged_patches_stay_a_convolution():
+    def f(x, weights):
+        return F.conv2d(x, weights, stride=2)[..., 0, 0] + F.conv2d(x, weights, stride=3)[..., 0, 0]
+
+    x, weights = (rand(*shape).round().bfloat16() for shape in ((2, 3, 7, 7), (8, 3, 3, 3)))
+    same_as_eager(f, x, weights, left=["convolution"])
