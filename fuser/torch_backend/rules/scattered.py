@@ -64,8 +64,8 @@ def _embedding_backward(
     b, tokens, (bins, length) = at.b, array_of(index).size, at.out.shape
     if by_frequency or tokens.lo == 0 or not isinstance(padding, int):
         raise Unsupported("it scales by frequency, or has no tokens")
-    if not sorts_rows(tokens, estimate(length)):
-        raise Unsupported("fuser sums floats by sorting, which needs long rows and a static count")
+    if tokens.vars:
+        raise Unsupported("fuser sums floats by sorting, which needs a static count")
     index = b.reshape(b.cast(index, I64), [tokens])
     rows = b.reshape(at.wide(gradient), [tokens, length])
     index = b.map("where", b.map("eq", index, padding), -1, index)

@@ -100,9 +100,10 @@ def test_index_add():
     fused_like_eager(lambda i: i.new_zeros(4).index_add(0, i, torch.ones_like(i)), many)
 
 
-def test_the_gradient_of_an_embedding():
-    tokens, dy = integers(4, 50, high=30, dtype=torch.int64), integers(4, 50, 32)
-    table = integers(40, 32).requires_grad_()
+@pytest.mark.parametrize("width", [32, 3])
+def test_the_gradient_of_an_embedding(width):
+    tokens, dy = integers(4, 50, high=30, dtype=torch.int64), integers(4, 50, width)
+    table = integers(40, width).requires_grad_()
     embed = lambda table: F.embedding(tokens, table, padding_idx=3)  # noqa: E731
     with report() as seen:
         got = torch.autograd.grad(compiled(embed)(table), table, dy)
