@@ -48,6 +48,7 @@ def rewrite_whole(module: GraphModule, options: Options) -> None:
     complexes.split_complex(graph)
     convolutions.rewrite(graph, options)
     rewrites.seed_random_numbers(graph, options)
+    rewrites.skip_round_trips(graph)
     rewrites.recompute_activation_masks(graph)
     rewrites.sum_one_hot_rows(graph)
     attention.drop_known_masks(graph)

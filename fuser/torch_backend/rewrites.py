@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from fuser.torch_backend import aot
 from fuser.torch_backend.nodes import (
     EMPTY,
+    HALVES,
     aten,
     call,
     elements,
@@ -61,10 +62,33 @@ def seed_random_numbers(graph: Graph, options: Options) -> None:
             node.target = draw
 
 
+def skip_round_trips(graph: Graph) -> None:
+    """Has a half tensor that is widened and narrowed again read as it was.
+
+    Autocast leaves such pairs. The backward pass then saves one tensor in place of two.
+    """
+    if any(mutated(node) for node in graph.nodes if node.target is not aten.copy_.default):
+        return
+    shared = returned(graph) | set(map(storage, graph.find_nodes(op="placeholder")))
+    for node in graph.find_nodes(op="call_function", target=aten._to_copy.default):
+        source = _before_widening(node.args[0])
+        is_same = value(node).dtype in HALVES and same_layout(source, node)
+        if is_same and shared.isdisjoint(map(storage, (source, node))):
+            replace(node, source)
+
+
+def _before_widening(node: Node) -> Node:
+    """The tensor that `node` is a copy of, perhaps in float32."""
+    widens = packet(node) is aten._to_copy and value(node).dtype is torch.float32
+    is_copy = widens or packet(node) is aten.clone
+    return _before_widening(node.all_input_nodes[0]) if is_copy else node
+
+
 def recompute_activation_masks(graph: Graph) -> None:
     """Has the gradient of a ReLU after a norm compute its mask again from the norm's input.
 
     The norm's gradient reads that input anyway, so the ReLU's result need not be read as well.
+    Before a matmul, which saves that result, the mask is computed from it and is not saved too.
     """
     for test in graph.find_nodes(op="call_function", target=aten.le.Scalar):
         relu = test.args[0]
@@ -80,6 +104,18 @@ def recompute_activation_masks(graph: Graph) -> None:
             test.args = (relu.args[0], 0)
             for step in (*steps, test):
                 aot.always_recompute(step)
+        elif _is_multiplied(relu):
+            aot.always_recompute(test)
+
+
+def _is_multiplied(node: Node) -> bool:
+    """Whether a matmul of the backward pass reads this tensor, or a view of it."""
+    return any(
+        _is_multiplied(user)
+        if aot.is_view(user)
+        else kind_of(user) is Kind.MATMUL and aot.is_backward(user)
+        for user in node.users
+    )
 
 
 def _elementwise_origin(node: Node) -> tuple[set[Node], set[Node]]:

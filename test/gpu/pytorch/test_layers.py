@@ -54,7 +54,8 @@ def test_a_network_of_sequences_runs_channels_last():
         return F.conv1d(y, weights, stride=2)
 
     args = rand(2, 8, 6).round().requires_grad_(), rand(8, 8, 3).round().requires_grad_()
-    seen = same_as_eager(network, *args, left=CONVOLUTIONS)
+    # cuDNN multiplies in TF32 or not, by the layout, and the result's gradient is not exact in it.
+    seen = same_as_eager(network, *args, left=CONVOLUTIONS, tolerance=2e-2)
     assert any("[2, 8, 1, 6], f32, strides [48, 1, 48, 8]" in r.ir("tensor") for r in seen.regions)
 
 
@@ -178,3 +179,21 @@ def test_the_keys_and_values_of_a_cache_are_written_by_one_region():
     length = torch.tensor(2, device=DEVICE)
     seen = same_as_eager(decode, rand(2, 5, 4), rand(2, 5, 4, seed=1), length, rand(2, 1, 4))
     assert seen.graphs[0].regions == 2 and seen.fused["aten.index_put_"] == 2
+
+
+def test_a_relu_between_matmuls_saves_one_tensor_also_under_autocast():
+    def mlp(x, up, down):
+        return (x @ up).relu().float().clone().to(BF16) @ down
+
+    args = [rand(*shape, dtype=BF16, grad=True) for shape in ((24, 8), (8, 40), (40, 8))]
+    same_as_eager(mlp, *args, left=["mm"], matmul="torch")
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        compiled(mlp, matmul="torch")(*args)
+    assert len({x.data_ptr() for x in saved if x.numel() == 24 * 40}) == 1
+
+
+def test_a_round_trip_that_is_returned_stays_a_copy():
+    x = rand(4, dtype=BF16)
+    first, second = compiled(lambda x: (y := x + 1, y.float().to(BF16)))(x)
+    assert torch.equal(first, second) and first.data_ptr() != second.data_ptr()
