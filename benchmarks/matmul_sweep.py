@@ -4,8 +4,11 @@
 
 A case is a matmul workload's name, or FUNCTION:MxNxK such as matmul_tn:4096x64x16384. It may be
 followed by plans: `nt_4096 'tile=(128,128,64),stages=5'`. Each case is run with the heuristic's
-plan and with those given. The method is that of compare.py. Other processes compile the plans side
-by side, and leave them in the disk cache.
+plan and with those given. Two plans are special: `arch="sm_80"` runs the code for that GPU, and
+`manual="by_hand"` takes that schedule from docs/matmul.md.
+
+The method is that of compare.py. Other processes compile the plans side by side, and leave them in
+the disk cache.
 """
 
 from __future__ import annotations
@@ -14,13 +17,19 @@ import argparse
 import ast
 import multiprocessing
 import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import compare
 import numpy as np
 import torch
 import workloads
+from xdsl.passes import ModulePass
 
 import fuser
+from fuser.dialects.target import TARGETS, Target, set_target
+from fuser.runtime.compile import find_device
 
 
 def _gelu(x):
@@ -53,10 +62,33 @@ def workload(case: str) -> workloads.Workload:
     return workloads._matmul(case, getattr(workloads, name), m, n, k, *extra.get(name, ()))
 
 
+@dataclass(frozen=True)
+class Retarget(ModulePass):
+    name = "retarget"
+    target: Target
+
+    def apply(self, ctx, module) -> None:
+        set_target(module, self.target)
+
+
+def from_the_manual(name: str):
+    page = (Path(__file__).parents[1] / "docs" / "matmul.md").read_text()
+    exec(re.search(rf"^def {name}\(.*?\n\n\n", page, re.DOTALL | re.MULTILINE)[0], found := {})
+    return found[name]
+
+
 def jitted(case: str, plan: str):
-    fields = ast.parse(f"plan({plan})", mode="eval").body.keywords
-    schedule = fuser.MatmulSchedule(**{f.arg: ast.literal_eval(f.value) for f in fields})
-    return fuser.jit(FUNCTIONS[workload(case).fn.__name__], schedule=schedule if plan else None)
+    keywords = ast.parse(f"plan({plan})", mode="eval").body.keywords
+    fields = {keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords}
+    fn = FUNCTIONS[workload(case).fn.__name__]
+    if "arch" in fields:
+        own = find_device("cuda").target
+        other = replace(TARGETS[fields["arch"]], multiprocessors=own.multiprocessors)
+        passes = Retarget(other), *fuser.Pipeline.default().passes, Retarget(own)
+        return fuser.jit(fn, pipeline=fuser.Pipeline(passes))
+    if "manual" in fields:
+        return fuser.jit(fn, schedule=from_the_manual(fields["manual"]))
+    return fuser.jit(fn, schedule=fuser.MatmulSchedule(**fields) if plan else None)
 
 
 def build(case: str, plan: str) -> str:

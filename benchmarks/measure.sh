@@ -10,25 +10,28 @@ cd "$(dirname "$0")"
 compare() { python compare.py --jobs "${JOBS:-8}" --json "$json" "$@"; }
 models() { python models.py --json "$json" "$@"; }
 training=gpt2,gemma2,moe,bert,t5,vit,resnet50,llama
+shapes="matmul_nt:1024x1024x1024 matmul_nt:2048x2048x2048 matmul_nt:16384x768x3072 matmul_nn:8192x3072x768
+    matmul_nt:256x8192x8192 matmul_nt:64x14336x4096 matmul_tn:768x3072x16384 matmul_nn:3000x1000x5000"
 
 measure() {
     case $1 in
     models) models --with inductor,fuser ;;
     more_models) models --with inductor,fuser --jobs more_jobs.py ;;
     graphs) models --with inductor_graphs,fuser_graphs --only $training ;;
-    causal) models --with inductor,inductor_causal,fuser --only gpt2,llama,moe ;;
+    causal) models --with inductor_causal,fuser --only gpt2,llama,moe ;;
     suite) compare --with eager,inductor,fuser,jit,symbolic ;;
     other) compare --with inductor,fuser --workloads more_workloads.py ;;
     attention) compare --with libraries,own,own_symbolic --workloads attention.py ;;
     products) compare --with libraries,eager,inductor,own --workloads products.py ;;
     ordered) compare --with eager,inductor,fuser --workloads ordered.py ;;
+    matmuls) python matmul_sweep.py nt_4096 'arch="sm_80"' 'manual="by_hand"' $shapes ;;
     cliffs) python cliffs.py --jobs "${JOBS:-8}" --json "$json" ;;
     host) python host_time.py ;;
     *) echo "there is no part called $1" && return 1 ;;
     esac
 }
 
-[ $# -gt 0 ] || set -- models more_models graphs causal suite other attention products ordered cliffs host
+[ $# -gt 0 ] || set -- models more_models graphs causal suite other attention products ordered matmuls cliffs host
 for part in "$@"; do
     json=$folder/$part.json caches=$(mktemp -d)  # Every first call finds the caches empty.
     export XDG_CACHE_HOME=$caches TORCHINDUCTOR_CACHE_DIR=$caches/inductor TRITON_CACHE_DIR=$caches/triton
