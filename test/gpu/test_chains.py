@@ -303,3 +303,14 @@ def test_a_shared_bias_with_its_heads_last_is_copied_into_rows():
 def test_transposed_float32_values_fit_a_small_shared_memory():
     q, k, v = operands(draw, 1, 1, 1, 130, 40, 80, 256, np.float32)
     compare(full, q, k, np.ascontiguousarray(v.swapaxes(2, 3)).swapaxes(2, 3), **as_on("sm_89", 1))
+
+
+@pytest.mark.parametrize("by_index", [True, False])
+def test_a_bias_may_hide_all_that_a_finite_mask_shows(by_index):
+    def padded(q, k, v, is_past, padding):
+        s = scores(q, k)
+        shown = distance(s) >= 0 if by_index else is_past
+        return attend(np.where(shown, s, np.float32(-1e30)) + padding, v)
+
+    padding = np.where(np.arange(520) < 150, -np.inf, 0).astype(np.float32)
+    compare(padded, *operands(draw, 1, 2, 1, 520, 520, 16, 128), np.tri(520, dtype=bool), padding)

@@ -37,7 +37,7 @@ MILD = -1e3
 class Finite(NamedTuple):
     """A condition of a finite mask. Where it fails a term is 0, unless `doubt` holds too.
 
-    The doubt is that the row shows no key at all. Then the mask only shifts the row's scores.
+    The doubt holds at least in each row that shows no key, where the mask only shifts the scores.
     """
 
     condition: Value
@@ -88,9 +88,11 @@ def unmasked(score: Value, row: Var, column: Var) -> tuple[Value, list[Value], l
 
     A finite mask such as -1e9 hides nothing in a row that it covers whole. So it is taken out only
     if one of a few likely keys, the `witnesses`, is known to be shown in every row. Otherwise the
-    witnesses are tried when the program runs.
+    witnesses are tried when the program runs. One fails too if a bias may hide it, as an array that
+    masks the padding does.
     """
     plain, conditions = _peeled(score, FAR_BELOW)
+    conditions += [_is_moderate(x) for x in _biases(plain) if {row, column} & values.variables([x])]
     tests = [c.mask for c in conditions if c.op == "test" and not c.binds]
     rows, columns = extent_of(row), extent_of(column)
     witnesses = (ZERO, columns - 1, row + 0, row + columns - rows)
@@ -110,8 +112,20 @@ def unmasked(score: Value, row: Var, column: Var) -> tuple[Value, list[Value], l
         there = values.rewrite(conditions, lambda node: values.substituted(node, at))
         return apply("not", _all(there))
 
-    finite = [condition for condition in conditions if condition not in certain]
+    finite = [condition for condition in _peeled(score, FAR_BELOW)[1] if condition not in certain]
     return plain, certain, [Finite(c, _all([*map(fails_at, witnesses)])) for c in finite]
+
+
+def _biases(score: Value) -> list[Value]:
+    """The floats that a score takes from arguments, as they are just before they meet a product."""
+    steps = [node for node in values.postorder([score]) if node.op != "read" and is_scored(node)]
+    given = dict.fromkeys(x for node in steps for x in node.args if not is_scored(x))
+    floats = (x for x in given if x.dtype.kind == "f")
+    return [x for x in floats if any(node.op == "read" for node in values.postorder([x]))]
+
+
+def _is_moderate(bias: Value) -> Value:
+    return apply("lt", apply("abs", values.cast(bias, F32)), constant(-FAR_BELOW / 2, F32))
 
 
 def is_scored(value: Value) -> bool:

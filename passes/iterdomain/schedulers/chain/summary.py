@@ -39,13 +39,14 @@ class Summary:
         if not data or self._steps.hi < MIN_STEPS:
             return None
         relaxed = [self._for_any_row(condition) for condition in data]
-        self.launches = max(self.launches, 1 + (relaxed != data))
+        needs_ranges = relaxed != data  # A launch of their own finds the ranges of the rows' data.
+        self.launches = max(self.launches, 1 + needs_ranges)
         return self._tiles_with(relaxed, *[self.column // self.tile[1]] * 2)
 
     def can_find(self, doubt: Value) -> bool:
-        """Whether `doubted_tiles` pays for a condition on the rows alone, or the columns alone."""
+        """Whether a doubt needs no score and varies along one side at most, and rows are long."""
         sides = values.variables([doubt]) & {self.row, self.column}
-        return len(sides) < 2 and not is_scored(doubt) and self._steps.hi >= MIN_STEPS
+        return len(sides) < 2 and not is_scored(doubt) and 2 * self._steps.hi >= MIN_STEPS
 
     def doubted_tiles(self, doubt: Value, inside: Expr) -> tuple[Value, Value]:
         """The range of tiles of columns in which `doubt` holds for some row and column."""
@@ -99,7 +100,8 @@ class Summary:
         used = values.variables(terms)
         keeps = [axis for axis in self.batch if axis in used]
         tiled = [self._down] * (self._down in used)
-        summed = [axis for axis in (self._inside, self.column) if axis in used] or [self._inside]
+        summed = [axis for axis in (self._inside, self.column) if axis in used]
+        summed = summed or [self._inside]  # A reduction needs an axis, even if all terms are equal.
         found = []
         for term, reducer in zip(terms, ("min", "max"), strict=True):
             stage = self.schedule.add_stage(f"{label}_{reducer}", [*keeps, *tiled, *summed], [term])
