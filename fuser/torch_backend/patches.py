@@ -86,7 +86,7 @@ def multiply_patches(node: Node) -> None:
 
 
 def _put_in_place(old: Node, new: Node) -> None:
-    """A kernel stores a `clone` with the strides that it is given, here those of `old`."""
+    """Replaces `old` by a copy of `new`. A kernel stores that with the strides of its `val`."""
     copy = call(old, aten.clone.default, new)
     copy.meta["val"] = value(old)
     replace(old, copy)

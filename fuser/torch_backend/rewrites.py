@@ -73,6 +73,7 @@ def skip_round_trips(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten._to_copy.default):
         source = _before_widening(node.args[0])
         is_same = value(node).dtype in HALVES and same_layout(source, node)
+        is_same = is_same and aot.known_equal(value(source).storage_offset(), 0)
         if is_same and shared.isdisjoint(map(storage, (source, node))):
             replace(node, source)
 

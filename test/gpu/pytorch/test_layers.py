@@ -197,3 +197,10 @@ def test_a_round_trip_that_is_returned_stays_a_copy():
     x = rand(4, dtype=BF16)
     first, second = compiled(lambda x: (y := x + 1, y.float().to(BF16)))(x)
     assert torch.equal(first, second) and first.data_ptr() != second.data_ptr()
+
+
+def test_a_round_trip_of_a_slice_has_its_own_memory():
+    def f(x):
+        return (x + 1)[2:].float().to(BF16).as_strided((3,), (2,), 0) * 2
+
+    torch.testing.assert_close(compiled(f)(x := rand(4, 8, dtype=BF16)), f(x))
