@@ -50,8 +50,9 @@ class BarrierOp(Collective):
     their accesses are not ordered. A cluster barrier may come in halves: one that does
     `only arrive`, and later one that does `only wait`. A `relaxed` one is cheaper, and orders only
     what a `kernel.fence mbarrier` has published. One `for shared` is cheap too. It orders only what
-    each block has done in its own shared memory. So a read of another block's memory has to end in
-    a store there first. The simulator does not check that, and takes it for a plain barrier.
+    each block has done in its own shared memory. To order a load from another block too, store the
+    loaded value first: that store cannot end before the load has. The simulator does not check
+    this, and takes the barrier for a plain one.
     """
 
     name = "kernel.barrier"

@@ -166,22 +166,28 @@ def _across_cluster(x: Exchange) -> None:
         emit.store(emit.load(x.buffers, n), posted, x.slot(n))
     emit.add(BarrierOp("cluster", shared=True))
     fetched = x.scratch("fetched", blocks, "local")
-    results = x.scratch("results", x.size * size_of(x.distinct), "shared")
-    # Reads of another block are slow, so the threads that hold equal states share them out, and
-    # each starts all of its own before it uses any.
-    helpers = size_of(x.op.same)
-    with emit.each("n", ceildiv(x.size, helpers)) as step:
-        n = step * helpers + position(x.op.same[::-1])
-        with emit.when(less(n, x.size)):
-            with emit.each("w", blocks) as w:
-                emit.store(emit.load(posted, x.slot(n), peer=w), fetched, w)
-            state = _merge_in_turn(x, blocks, lambda w: emit.load(fetched, w))
-            emit.store(state, results, x.slot(n))
-    with emit.each("n", x.size) as n:
-        emit.store(emit.load(results, x.slot(n)), x.buffers, n)
-    # No block may exit, or post again, while another still reads; until then it works on. This
-    # arrival waits for the stores of `results`, and only through them for the reads.
-    emit.add(BarrierOp("cluster", "arrive", shared=True))
+
+    def merged(n: Expr) -> list[SSAValue]:
+        """Loads from another block are slow, so all start before any is used."""
+        with emit.each("w", blocks) as w:
+            emit.store(emit.load(posted, x.slot(n), peer=w), fetched, w)
+        return _merge_in_turn(x, blocks, lambda w: emit.load(fetched, w))
+
+    if x.op.same:  # The threads that hold equal states share out the loads.
+        results = x.scratch("results", x.size * size_of(x.distinct), "shared")
+        helpers = size_of(x.op.same)
+        with emit.each("n", ceildiv(x.size, helpers)) as step:
+            n = step * helpers + position(x.op.same[::-1])
+            with emit.when(less(n, x.size)):
+                emit.store(merged(n), results, x.slot(n))
+        with emit.each("n", x.size) as n:
+            emit.store(emit.load(results, x.slot(n)), x.buffers, n)
+    else:
+        with emit.each("n", x.size) as n:
+            emit.store(merged(n), x.buffers, n)
+    # No block may exit, or post again, while another still reads; until then it works on. The cheap
+    # arrival is enough only where the stores to `results` show that the loads are over.
+    emit.add(BarrierOp("cluster", "arrive", shared=bool(x.op.same)))
     block, later = x.op.parent, x.op.next_op
     assert block is not None
     while later and not any(barrier.scope == "cluster" for barrier in walk(later, BarrierOp)):

@@ -28,7 +28,7 @@ def down_columns(x, a, b, c):
 @pytest.mark.parametrize("fn", [batch_norm, its_gradient, down_columns])
 @pytest.mark.parametrize("rows, apart, launches", [(1500, 1 << 30, 2), (1501, 0, 3)])
 def test_a_norm_that_reads_its_rows_twice(fn, rows, apart, launches, monkeypatch):
-    monkeypatch.setattr(knobs, "CACHED", 0)
+    monkeypatch.setattr(knobs, "ONE_LAUNCH", 0)
     monkeypatch.setattr(knobs, "APART", apart)
     large = 3 if fn is its_gradient else 2
     args = [randn(rows, 32) for _ in range(large)] + [randn(32) for _ in range(4 - large)]

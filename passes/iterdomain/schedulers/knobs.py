@@ -61,8 +61,10 @@ PLAIN_STATE = 4
 ELEMENTS_PER_MERGE = 32
 """A thread should reduce so many elements of a variance, to repay merging it with the others'."""
 LARGE = 5 << 20
-"""From so many bytes on, a launch merges the columns' states if they are not plain, or if another
-launch has to follow anyway. Below that, a cluster does."""
+"""From so many bytes on, a variance or a softmax down columns is merged by a second launch, and not
+in a cluster. So is a sum, if a later launch needs it anyway."""
+ONE_LAUNCH = 1 << 20
+"""Up to so many bytes, a normalisation down columns is over before a second launch would start."""
 APART = 16 << 20
 """From so many bytes on, a normalisation down columns has an elementwise launch for its outputs."""
 IN_L2 = 40 << 20

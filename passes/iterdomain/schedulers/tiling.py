@@ -269,7 +269,7 @@ class _Chooser:
         A cluster that holds long rows has few blocks at a time, and merges a state for each element
         of a vector. That pays only for small states, and arrays that L2 cannot keep.
         """
-        if not self.rows.is_normalisation or self.bytes < limits.CACHED:
+        if not self.rows.is_normalisation or self.bytes < limits.ONE_LAUNCH:
             return False
         may_pay = self.bytes > limits.IN_L2 and self.state <= 2 * limits.PLAIN_STATE
         return held > (2 * self.knobs.held if may_pay else self.knobs.held // 2)

@@ -69,7 +69,8 @@ RESIDENT = 4
 def longest_scan(op: OrderedOp) -> int:
     """The most elements of the axis that one block of threads can scan."""
     most, length = most_held(op) * MOST_THREADS // columns(op), shape_of(op.args[0])[op.axis]
-    # Where rows are not aligned, each vector takes two loads, and long runs would choke the cache.
+    # In a row that is not aligned, each vector takes two loads. If a thread held many elements, the
+    # loads of a warp would also lie far apart, and the L1 cache could not keep up.
     has_rows = array_of(op.args[0]).size is not length and columns(op) == 1
     is_unaligned = has_rows and length.divisor % WIDTH != 0
     return most // UNALIGNED if is_unaligned and estimate(length) > most else most

@@ -27,9 +27,10 @@ from fuser.passes.tensor.lowering.networks import (
 SORTED_BYTES = 32 << 10
 """The most that goes through shared memory at once."""
 SORTING_THREADS = SORTED_BYTES // HELD_BYTES
-BUSY, FEWEST_HELD = 1024, 4
-"""A sort with fewer threads than the first for each multiprocessor halves what a thread holds, but
-not below the second."""
+BUSY = 1024
+"""A sort with fewer threads than this for each multiprocessor halves what a thread holds."""
+FEWEST_HELD = 4
+"""It does not go below so many elements, which make one vector."""
 
 
 def longest_sort(op: OrderedOp) -> int:

@@ -23,7 +23,7 @@ kernel.func @four_warps() grid [1, 1, 1] block [128, 1, 1] {
 // CHECK-LABEL: @cluster
 // CHECK: kernel.barrier cluster for shared
 // CHECK: kernel.load %posted[{{.*}}] of
-// CHECK: kernel.barrier cluster only arrive for shared
+// CHECK: kernel.barrier cluster only arrive{{$}}
 // CHECK: kernel.barrier cluster only wait
 kernel.func @cluster() grid [1, 1, 1] block [32, 1, 1] cluster 4 {
   %sum = kernel.alloc : !tensor.array<[1], f32, local>
@@ -47,4 +47,14 @@ kernel.func @last_block() grid [9, 1, 1] block [32, 1, 1] {
 kernel.func @all_blocks() grid [9, 1, 1] block [32, 1, 1] {
   %sum = kernel.alloc : !tensor.array<[1], f32, local>
   kernel.combine [sum] (%sum) over [bid.x]
+}
+
+// The store of the result shows that the loads are over, so a cheap arrival is enough.
+// CHECK-LABEL: @cluster_of_equal_threads
+// CHECK: kernel.load %posted[{{.*}}] of
+// CHECK: kernel.store %{{.*}} to %results
+// CHECK: kernel.barrier cluster only arrive for shared
+kernel.func @cluster_of_equal_threads() grid [1, 1, 1] block [32, 1, 1] cluster 4 {
+  %sum = kernel.alloc : !tensor.array<[1], f32, local>
+  kernel.combine [sum] (%sum) over [rank] same [tid.x]
 }
