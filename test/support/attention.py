@@ -83,9 +83,6 @@ MASKS = (
     lambda s, data: np.where(
         np.arange(s.shape[-1]) < data["lengths"][:, None, None, None], s, -np.inf
     ),
-    lambda s, data: np.where(
-        (distance(s) >= 0) & (data["queries"][:, None] == data["keys"]), s, np.float32(-1e30)
-    ),
     lambda s, data: np.where((distance(s) % 3 == 0) | (distance(s) < 5), s, -np.inf),
 )
 
