@@ -32,10 +32,13 @@ measure() {
 }
 
 [ $# -gt 0 ] || set -- models more_models graphs causal suite other attention products ordered matmuls cliffs host
+scratch=$(mktemp -d) && trap 'rm -rf "$scratch"' EXIT
 for part in "$@"; do
-    json=$folder/$part.json caches=$(mktemp -d)  # Every first call finds the caches empty.
+    # Every first call finds the caches empty, but in two parts that repeat the jobs of `models`.
+    case $part in graphs | causal) caches=$scratch/models ;; *) caches=$scratch/$part ;; esac
+    json=$folder/$part.json
     export XDG_CACHE_HOME=$caches TORCHINDUCTOR_CACHE_DIR=$caches/inductor TRITON_CACHE_DIR=$caches/triton
     measure "$part" 2>&1 | tee "$folder/$part.log"
-    rm -rf "$caches"
+    echo "$part was done after $SECONDS s"
 done
 python report.py "$folder"
