@@ -130,6 +130,10 @@ class Fresh(Deferred):
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))
 
+    def __buffer__(self, flags: int) -> memoryview:
+        """From NumPy 2.5 on, `_empty` frees what a memoryview of this very array would point to."""
+        return np.ndarray.view(self, np.ndarray).data
+
     def __deepcopy__(self, memo: object) -> Any:
         return self.copy("K")
 
