@@ -218,3 +218,21 @@ def test_the_gradients_under_a_finite_mask_skip_tiles_but_not_for_covered_rows(m
     is_real = torch.arange(300, device=DEVICE) >= 70
     seen, _ = compare(eager, [*draw(*[(1, 2, 300, 32)] * 3), is_real])
     assert sum(region.ir("iterdomain").count("iterdomain.live") for region in seen.regions) >= 5
+
+
+def test_a_shared_bias_of_symbolic_lengths_gets_its_gradient():
+    inputs = draw(*[(3, 2, 144, 32)] * 3, (1, 2, 144, 144))
+
+    def biased(q, k, v, bias):
+        return attend(q, k, v, lambda s: s + bias.float())
+
+    def run(fn, inputs):
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        for x in leaves:
+            for axis in (axis for axis, length in enumerate(x.shape) if length == 144):
+                torch._dynamo.maybe_mark_dynamic(x, axis)
+        return torch.autograd.grad(fn(*leaves).square().sum(), leaves)
+
+    wanted = run(biased, [x.double() for x in inputs])
+    for got, want in zip(run(compiled(biased), inputs), wanted, strict=True):
+        assert (got.double() - want).norm() <= 1e-2 * want.norm()
