@@ -167,6 +167,17 @@ def _exact_part(a: Expr, b: Expr) -> Expr:
     return q if len(b.terms) == 1 or (a - q * b).lo >= min(a.lo, 0) else ZERO
 
 
+def _exact_extreme(a: Expr, b: Expr) -> Expr | None:
+    """`a // b`, if `a` is c * min(x, y) or c * max(x, y), and b divides c * x and c * y."""
+    if len(a.terms) != 1:
+        return None
+    term, c = a.terms[0]
+    if term.op not in ("min", "max") or c < 0 or divides(b, const(c)):
+        return None
+    are_whole = all(divides(b, x * c) for x in term.args)
+    return _extreme(term.op, *(x * c // b for x in term.args)) if are_whole else None
+
+
 @cached
 def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """`divmod(a, b)`, rounding down. `b` must be positive."""
@@ -176,6 +187,8 @@ def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
         return a, ZERO
     if a is b:
         return ONE, ZERO
+    if (whole := _exact_extreme(a, b)) is not None:
+        return whole, ZERO
     q = _exact_part(a, b)
     r = a - q * b
     if isinstance(b, Const):  # Move r to start in [0, b), so that its division needs no sign.

@@ -150,6 +150,8 @@ def reread(kind, e):
         (ceildiv(8 * n, 4), 2 * n),
         (minimum(j, n - 1), j),
         (maximum(k, n * m), n * m),
+        (minimum(8 * n, 16 * m) * 2 % 16, 0),
+        (maximum(8 * n, 16 * m) // 8, maximum(n, 2 * m)),
         (xor(xor(k, i), i), k),
         (xor(k, k), 0),
         (less(j, n), TRUE),
@@ -164,6 +166,15 @@ def reread(kind, e):
 )
 def test_each_rule_fires(built, simplified):
     assert built == simplified
+
+
+@pytest.mark.parametrize(("extreme", "pick"), [(minimum, np.minimum), (maximum, np.maximum)])
+def test_division_of_every_small_extreme(extreme, pick):
+    for a, b, scale, divisor in itertools.product((2, 3, -4), (4, 6), (1, 2, -2), (2, 4, 8)):
+        e = extreme(a * n, b * m) * scale
+        want = pick(a * POINTS["n"], b * POINTS["m"]) * scale
+        assert (evaluate(e // divisor, POINTS) == want // divisor).all()
+        assert (evaluate(e % divisor, POINTS) == want % divisor).all()
 
 
 def test_division_of_every_small_linear_form():

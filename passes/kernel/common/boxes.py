@@ -258,7 +258,7 @@ class Copy:
             for at in corners
         ]
         size = self.alloc.array.dtype.size
-        if not self.loads and not _is_whole_chunks(described.shape[-1], size):
+        if not self.loads and not divides(CHUNK, described.shape[-1] * size):
             self.refuse(f"the rows that it stores end at a multiple of {CHUNK} bytes")
         for box in boxes:
             if not divides(self.alignment, box.index * size):
@@ -300,10 +300,3 @@ class Copy:
             if len(elements) > 1:
                 axis = int(np.argmax(elements[1, 1:] != elements[0, 1:]))
         return sides, elements
-
-
-def _is_whole_chunks(extent: Expr, size: int) -> bool:
-    """Whether `CHUNK` divides a row's bytes. A guard may have made its extent a minimum of two."""
-    if extent.op == "min" and all(_is_whole_chunks(part, size) for part in extent.args):
-        return True
-    return divides(CHUNK, extent * size)
