@@ -10,6 +10,7 @@ from support.attention import (
     distance,
     largest_temporary,
     operands,
+    random_sum_over_heads,
     random_variant,
     scores,
     softmax,
@@ -38,6 +39,35 @@ def test_random_variants(part, examples):
         lowered = compare(fn, *args, **options)
         if args[0].dtype.itemsize == 2:
             assert 'iterdomain.stage "weighted' in lowered.ir("iterdomain"), seed
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_random_sums_over_heads(part, examples):
+    for seed in examples(4)[part::4]:
+        fn, args, options = random_sum_over_heads(seed)
+        lowered = compare(fn, *args, **options)
+        if args[0].dtype.itemsize == 2:
+            assert 'iterdomain.stage "weighted' in lowered.ir("iterdomain"), seed
+
+
+@pytest.mark.parametrize(("multiprocessors", "launches"), [(1, 1), (64, 2)])
+def test_the_heads_of_a_group_are_summed_before_they_are_rounded(multiprocessors, launches):
+    def summed(q, k, v):
+        return wide(np.sign(q @ k.mT) @ v).sum(0)
+
+    q, k, v = draw.integers(-99, 100, (3, 2, 256, 16)).astype(np.float16)
+    lowered = compare(summed, q, k, v, tolerance=1e-9, **as_on(multiprocessors=multiprocessors))
+    assert len(lowered.kernels) == launches
+
+
+@pytest.mark.parametrize(("sign", "backwards"), [(1, True), (-1, False)])
+def test_the_tiles_with_most_work_go_first(sign, backwards):
+    def triangle(q, k, v):
+        s = scores(q, k)
+        return attend(np.where(sign * distance(s) >= 0, s, -np.inf), v)
+
+    lowered = compare(triangle, *operands(draw, 1, 1, 1, 256, 256, 16, 16))
+    assert ("iterdomain.reverse" in lowered.ir("iterdomain")) == backwards
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])

@@ -7,7 +7,7 @@ soonest, while another stream keeps the device busy. `--examples N` runs N times
 import numpy as np
 import pytest
 import torch
-from support.attention import as_on, attend, distance, scores
+from support.attention import as_on, attend, distance, scores, wide
 
 import fuser
 from fuser import MatmulSchedule
@@ -190,6 +190,26 @@ def test_a_chain_gives_the_same_bits_every_time(masked, queries, head, arch, str
         for i in range(2)
     ]
     stress(fused, cases, fused)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("heads_with_keys", [1, 3])
+def test_a_chain_walks_in_laps(heads_with_keys, arch, stress):
+    def summed(k, q, v):
+        s = wide(k @ q.mT)
+        return wide(np.where(distance(s) <= 0, np.sign(s), 0).astype(v.dtype) @ v).sum(1)
+
+    def eager(k, q, v):
+        return ((k.float() @ q.float().mT).sign().triu() @ v.float()).sum(1)
+
+    fused = fuser.jit(summed, dynamic=False, **as_on(arch, 132))
+    shapes = [(64, heads, 512, 64) for heads in (heads_with_keys, 3, 3)]
+    cases = [
+        [integers(*shape, dtype=torch.half, seed=3 * i + j) for j, shape in enumerate(shapes)]
+        for i in range(2)
+    ]
+    assert len(fused.lower(*cases[0]).kernels) == 1
+    stress(fused, cases, eager)
 
 
 def test_mma_sync_multiplies_out_of_a_ring(stress):

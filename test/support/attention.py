@@ -147,6 +147,17 @@ def _strided(draw, x):
     return x
 
 
+def _data(draw, batch, heads, queries, keys, dtype):
+    """What `CHANGES` and `MASKS` read."""
+    return {
+        "slopes": draw.random(heads, np.float32) / 8,
+        "bias": draw.standard_normal((heads, queries, keys)).astype(dtype),
+        "queries": np.arange(queries) * 3 // queries,
+        "keys": np.arange(keys) * 3 // keys,
+        "lengths": draw.integers(1, keys + 1, batch).astype(np.int32),
+    }
+
+
 def random_variant(seed, largest=200):
     """A function, its arguments, and the options of `fuser.jit`."""
     draw = np.random.default_rng(seed)
@@ -163,13 +174,7 @@ def random_variant(seed, largest=200):
     dtype = [np.float16, ml_dtypes.bfloat16, np.float32][draw.choice(3, p=[0.5, 0.42, 0.08])]
     heads = shared * group
     q, k, v = operands(draw, batch, heads, shared, queries, keys, depth, width, dtype)
-    data = {
-        "slopes": draw.random(heads, np.float32) / 8,
-        "bias": draw.standard_normal((heads, queries, keys)).astype(dtype),
-        "queries": np.arange(queries) * 3 // queries,
-        "keys": np.arange(keys) * 3 // keys,
-        "lengths": draw.integers(1, keys + 1, batch).astype(np.int32),
-    }
+    data = _data(draw, batch, heads, queries, keys, dtype)
 
     def variant(q, k, v, *extra):
         given = dict(zip(data, extra, strict=True))
@@ -179,3 +184,30 @@ def random_variant(seed, largest=200):
         draw.choice(["sm_90", "sm_90", "sm_80", "sm_89"]).item(), int(draw.choice([2, 8, 64]))
     )
     return variant, [*(_strided(draw, x) for x in (q, k, v)), *data.values()], options
+
+
+def random_sum_over_heads(seed):
+    """Like `random_variant`, for what attention's backward pass does with grouped heads."""
+    draw = np.random.default_rng(seed)
+    change, mask = (table[draw.integers(len(table))] for table in (CHANGES, MASKS))
+    batch, shared, group = (int(draw.integers(least, least + 2)) for least in (1, 1, 2))
+    queries, keys = (int(draw.choice([n, n, 192, 256])) for n in draw.integers(130, 270, 2))
+    depth, width = draw.choice([16, 40, 64, 128], 2).tolist()
+    dtype = [np.float16, ml_dtypes.bfloat16, np.float32][draw.choice(3, p=[0.45, 0.45, 0.1])]
+    heads, is_transposed = shared * group, draw.random() < 0.5
+    with_keys = heads if draw.random() < 0.25 else shared
+    q, k, _ = operands(draw, batch, heads, with_keys, queries, keys, depth, width, dtype)
+    gradient = draw.standard_normal((batch, heads, queries, width)).astype(dtype)
+    data = _data(draw, batch, heads, queries, keys, dtype)
+
+    def variant(q, k, gradient, *extra):
+        given = dict(zip(data, extra, strict=True))
+        weights = np.exp(mask(change(scores(q, k), given), given) - 4).astype(q.dtype)
+        each = (gradient.mT @ weights).mT if is_transposed else weights.mT @ gradient
+        return wide(each).reshape(len(q), shared, group, -1, width).sum(2)
+
+    options = as_on(
+        draw.choice(["sm_90", "sm_90", "sm_80"]).item(), int(draw.choice([1, 1, 2, 64]))
+    )
+    arguments = [*(_strided(draw, x) for x in (q, k, gradient)), *data.values()]
+    return variant, arguments, options

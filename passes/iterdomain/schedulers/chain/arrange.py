@@ -38,6 +38,7 @@ class Arrangement:
         self.down, self.row = loops.cut(stream.row, plan.tile[0])
         self.step, self.column = loops.cut(stream.column, plan.columns)
         self.schedule.stages.remove(loops.stage)
+        self.walk: list[Bound] = [(axis, "serial") for axis in (*stream.chain.laps, self.step)]
 
     def apply(self) -> None:
         stream, schedule = self.stream, self.schedule
@@ -66,15 +67,15 @@ class Arrangement:
         if stream.column in loops.axes:
             loops.cut(stream.column, plan.columns)
         order = [*stream.batch, down]
-        if plan.uneven:
+        if plan.backwards:
             loops.stage.reverse(at := loops.position(down))
             order[-1] = loops.axes[at]
-            if stream.batch:
-                count = size_of(stream.batch)
-                sizes = range(min(plan.together, count.hi), 0, -1)
-                size = next(n for n in sizes if divides(n, count))
-                group, member = loops.cut(loops.join(*stream.batch), size)
-                order = [group, order[-1], member]
+        if plan.uneven and stream.batch:
+            count = size_of(stream.batch)
+            sizes = range(min(plan.together, count.hi), 0, -1)
+            size = next(n for n in sizes if divides(n, count))
+            group, member = loops.cut(loops.join(*stream.batch), size)
+            order = [group, order[-1], member]
         number = loops.join(*order)
         if not plan.blocks:
             return [(number, "BIDx")]
@@ -98,7 +99,7 @@ class Arrangement:
             step, k = loops.cut(whole, DEPTH)
             steps.append((step, "serial"))
         group, row = self._rows(loops)
-        loops.nest([*outer, (self.step, "serial")], [*steps, group])
+        loops.nest([*outer, *self.walk], [*steps, group])
         self._multiply(loops, row, self.column, k)
         if self.plan.turns:
             stage.take_turns()
@@ -114,7 +115,7 @@ class Arrangement:
         loops = Tiles(stage)
         outer = self._outer(loops)
         group, row = self._rows(loops)
-        loops.nest(outer, [(self.step, "serial"), group])
+        loops.nest(outer, [*self.walk, group])
         self._multiply(loops, row, width, self.column)
         if self.plan.delay:
             stage.delay()
@@ -151,9 +152,11 @@ class Arrangement:
         """
         stream, plan = self.stream, self.plan
         streamed = side is stream.column or bool(depth)
-        extra = [self.step] * (streamed and side is not stream.column)
+        used = values.variables([operand])
+        walk = [loop for loop in self.walk if streamed or loop[0] in used]
+        extra = [axis for axis, _ in walk if axis is not self.step or side is not stream.column]
         tile = self._cache(readers, operand, [side, other, *extra])
-        shared = self._outer(tile) + [(self.step, "serial")] * streamed
+        shared = self._outer(tile) + walk
         sources = sources_of(operand, side, other) if side is stream.column else []
         by_fma = operand.dtype not in plan.instructions
         can_transpose = is_source or by_fma or operand.dtype.size == 2
@@ -200,9 +203,9 @@ class Arrangement:
             if not (axes := staged_axes(self._unpadded(read), stream.row, stream.column)):
                 continue
             readers = [stage for stage in stream.between if read in stage.reads]
-            tile = self._cache(readers, read, axes)
+            tile = self._cache(readers, read, [*stream.chain.laps, *axes])
             tile.stage.copy_via("tma").circular_buffer(self.plan.slots, warp_specialized=True)
-            shared, own = [*self._outer(tile), (self.step, "serial")], [(self.column, "bulk")]
+            shared, own = [*self._outer(tile), *self.walk], [(self.column, "bulk")]
             if len(axes) > 1:
                 sides = [self.row if axis is stream.row else self.column for axis in axes]
                 own = list(tile.put_last(*sides).set_tile_layout().loops[-3:])
@@ -211,7 +214,7 @@ class Arrangement:
     def _output(self, stage: Stage) -> None:
         """Stores a result by TMA if it is contiguous `across` or `down`, else from registers."""
         stream, loops = self.stream, Tiles(stage)
-        width = stage.domain[len(stream.scores) - 1 :]
+        width = stage.domain[len(stream.rows) :]
         outer = self._outer(loops)
         group, row = self._rows(loops)
         if not width:

@@ -268,6 +268,13 @@ def live_tiles(
     return values.index(first, used[0]), values.index(end, used[1])
 
 
+def shows_fewer_later(tests: Sequence[Value], row: Var, column: Var) -> bool:
+    """Whether most tests of indices let fewer columns pass in a row than in the one before it."""
+    bounding = (test for test in dict.fromkeys(tests) if is_bound(test, row, column))
+    slopes = (stride_of(test.mask.args[0], row) for test in bounding)
+    return sum((slope.lo > 0) - (slope.hi < 0) for slope in slopes if slope is not None) > 0
+
+
 def is_bound(condition: Value, row: Var, column: Var) -> bool:
     """Whether a condition compares the column with something that a whole tile of rows knows."""
     if condition.op != "test" or condition.mask.op != "lt":

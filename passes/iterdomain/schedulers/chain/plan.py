@@ -40,8 +40,11 @@ MIN_STEPS = 4
 """The fewest steps that are worth a block of their own."""
 WIDEST_LAYER = 4
 """A hidden layer is seldom so many times as wide as the layers before and after it together."""
-L2_BYTES = 24 << 20
-"""Blocks that run together should stream no more than this."""
+WAVES = 3
+"""Uneven tiles are sorted in groups that fill up to so many waves of blocks.
+
+In a smaller group, the short tiles could not make up for the long ones. The operands of a larger
+one would not stay in L2."""
 
 
 @dataclass(frozen=True)
@@ -69,9 +72,11 @@ class Plan:
     blocks: int = 0
     """If this is not 0, so many blocks stay on the device and take the tiles in waves."""
     uneven: bool = False
-    """Whether a mask gives the tiles unequal work. Then the last rows go first."""
+    """Whether a mask gives the tiles unequal work. Then those with the most go first."""
+    backwards: bool = False
+    """Whether those are the last rows."""
     together: int = 1
-    """For how many batches at a time those go first."""
+    """For how many batches at a time they go first."""
     held: int = 1
     """For how many tiles the operands along the rows are in shared memory at once."""
 
@@ -137,8 +142,10 @@ class Planner:
         if softmax := softmax_of(found):
             needs += [*softmax.hiding, *softmax.finite]
             scoring = values.postorder([softmax.shown])
-        conditions = map(masks.condition_of, needs)
+        conditions = [*map(masks.condition_of, needs)]
         self.uneven = any({chain.row, chain.column} <= chain.uses(c) for c in conditions)
+        shrinks = masks.shows_fewer_later(conditions, chain.row, chain.column)
+        self.backwards = self.uneven and not shrinks
         roots = [*inner, *(x for parts in found.others.values() for x in parts)]
         nodes = values.postorder([*roots, *filter(None, [found.score])])
         self.reads = [node for node in nodes if staged_axes(node, chain.row, chain.column)]
@@ -173,7 +180,7 @@ class Planner:
 
     def choose(self) -> Plan:
         """Takes the tile that seems fastest, and then each further wish that there is room for."""
-        base = Plan(self.instructions, 1, 1, uneven=self.uneven)
+        base = Plan(self.instructions, 1, 1, uneven=self.uneven, backwards=self.backwards)
         by_tma = bool(base.instruction.queue)
         counts = (2, 3, 1) if by_tma else (8, 4, 2)
         for slots, staged in itertools.product((2, 1), (by_tma and bool(self.reads), False)):
@@ -197,8 +204,7 @@ class Planner:
         for wish in [*wishes, *({"slots": slots} for slots in (3, 4) if by_tma)]:
             if self._fits(wider := replace(plan, **wish)):  # type: ignore[arg-type]
                 plan = wider
-        streamed = self.size * _length(self.chain.column) * sum([*self.depths, *self.widths])
-        return replace(plan, together=max(L2_BYTES // streamed, 1) if self.uneven else 1)
+        return replace(plan, together=ceil_div(WAVES * processors * self.batch, many))
 
     def _tiles(self, plan: Plan) -> int:
         return self.batch * _length(self.chain.row, plan.tile[0]) // plan.tile[0]

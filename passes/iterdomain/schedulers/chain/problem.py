@@ -19,6 +19,8 @@ from fuser.passes.iterdomain.values import Value
 
 ENOUGH_ROWS = 128
 """With fewer, all axes along which the streamed operands repeat are packed into the rows."""
+LONG_WALK = 128
+"""With so many columns, a walk is long enough to be a lap of its own."""
 OPERAND_TYPES = {F32: (F16, BF16, F32), F64: (F64,), I32: (I8,)}
 """For each type that a product may sum in, the types that it may multiply."""
 Place = tuple[Stage, Var]
@@ -54,7 +56,9 @@ class Chain:
     """All stages of a fusion, in terms of the same `batch` axes, `row` and streamed `column`.
 
     In `terms`, a read of a stage has no index: it is at the reader's own place. `widths` has the
-    further axis of the second products and of the outputs that follow from them.
+    further axis of the second products and of the outputs that follow from them. If the scores are
+    only multiplied, the products may also sum over an axis such as the heads of a group. `laps`
+    then has that axis, and the columns are walked once for each place on it.
     """
 
     def __init__(self, schedule: Schedule) -> None:
@@ -83,8 +87,13 @@ class Chain:
 
         self._places: dict[Place, Expr] = {}
         self._binds: dict[tuple[Value, int, int], Var] = {}
-        self.column = self._join({c: scores[c] for c in scores if c in streamed}, "key")
-        rows = self._rows(kept, streamed, [*firsts, *later])
+        columns = {c: scores[c] for c in scores if c in streamed}
+        outer, *inner = columns
+        is_long = estimate(size_of([columns[c] for c in inner])) >= LONG_WALK
+        in_laps = is_long and all(self._of(s, s.keeps).keys() > kept.keys() for s in later)
+        self.laps = (self._join({outer: columns.pop(outer)}, "lap"),) if in_laps else ()
+        self.column = self._join(columns, "key")
+        rows = self._rows(kept, columns, scores, [*firsts, *later])
         self.row = self._join(rows, "row")
         self.batch = tuple(self._join({c: a}, "batch") for c, a in kept.items() if c not in rows)
         self.widths: dict[Stage, Var] = {}
@@ -122,13 +131,17 @@ class Chain:
         return self._of(stage, [axis for axis in stage.domain if axis not in stage.keeps])
 
     def _rows(
-        self, kept: Mapping[Place, Var], streamed: Mapping[Place, Var], stages: Sequence[Stage]
+        self,
+        kept: Mapping[Place, Var],
+        streamed: Mapping[Place, Var],
+        scores: Mapping[Place, Var],
+        stages: Sequence[Stage],
     ) -> dict[Place, Var]:
         """The kept axes along which no product's streamed operand varies."""
         free = dict(kept)
         for stage in stages:
             own = self._of(stage, stage.domain)
-            is_product = own.keys() > kept.keys() | streamed.keys()
+            is_product = own.keys() > scores.keys()
             for operand in stage.values[0].args if is_product else ():
                 reads = [node for node in values.postorder([operand]) if node.op == "read"]
                 used = self._of(stage, values.variables([operand]).intersection(stage.domain))

@@ -74,7 +74,8 @@ class Stream:
         self.step = self.schedule.axes.split(self.column, const(tile[1]), False, ZERO).outputs[0]
         self.part = [self.schedule.axes.root(const(parts), "part")] * (parts > 1)
         self.batch = (*chain.batch, *self.part)
-        self.rows, self.scores = (*self.batch, self.row), (*self.batch, self.row, self.column)
+        self.rows = (*self.batch, self.row)
+        self.scores = (*self.batch, *chain.laps, self.row, self.column)
         self.firsts: list[Stage] = []
         self.seconds: list[Stage] = []
         self.operands: dict[Stage, Sequence[Value]] = {}
@@ -89,7 +90,7 @@ class Stream:
 
         for old, factors in chain.firsts.items():
             pair = [self._moved(x) for x in (factors.of_rows, factors.streamed)]
-            stage = self._product("scores", old, self.scores, self.padded[factors.axis], pair)
+            stage = self._product("scores", old, self.scores, [self.padded[factors.axis]], pair)
             self.firsts.append(stage)
             self._known[old, 0] = stage.read_all()[0]
         self._walk()
@@ -151,10 +152,15 @@ class Stream:
         return stage
 
     def _product(
-        self, label: str, old: Stage, keeps: Sequence[Var], axis: Var, pair: Sequence[Value]
+        self,
+        label: str,
+        old: Stage,
+        keeps: Sequence[Var],
+        summed: Sequence[Var],
+        pair: Sequence[Value],
     ) -> Stage:
         term = apply("mul", *(values.cast(x, old.dtypes[0]) for x in pair))
-        stage = self._stage(label, keeps, [term], [axis], ["sum"])
+        stage = self._stage(label, keeps, [term], summed, ["sum"])
         stage.matmul, self.operands[stage] = True, pair
         return stage
 
@@ -238,7 +244,8 @@ class Stream:
         for old, factors in chain.seconds.items():
             pair = [held[rounded[old]], self._moved(factors.streamed)]
             keeps = (*self.rows, self.padded[factors.axis])
-            self.seconds.append(new := self._product("weighted", old, keeps, self.column, pair))
+            new = self._product("weighted", old, keeps, (*chain.laps, self.column), pair)
+            self.seconds.append(new)
             lasting(old, new)
 
     def _bounds(self) -> list[Value]:
@@ -271,7 +278,8 @@ class Stream:
 
     def _live(self, needs: Sequence[masks.Need]) -> functools.partial[Value]:
         """A function that marks a term as live only in tiles where all `needs` may be met."""
-        summary = Summary(self.schedule, self.batch, self.row, self.column, self.tile)
+        batch = (*self.batch, *self.chain.laps)
+        summary = Summary(self.schedule, batch, self.row, self.column, self.tile)
 
         def tiles_with(conditions: Sequence[Value]) -> Range | None:
             by_index = masks.live_tiles(conditions, self.row, self.column, self.tile)
