@@ -47,10 +47,12 @@ def argsort(
     Unless `keep` is 0, only that many of the first are given.
     """
     length = shape_of(x)[axis].hi
-    chunk = 1 << math.isqrt(length // keep).bit_length() - 1 if keep else 0
-    if not descending or chunk < MIN_CHUNK:
+    even = math.isqrt(length // keep) if keep else 0  # Such chunks make both sorts equally long.
+    if not descending or even < MIN_CHUNK:
         return _order(b, x, b.iota(shape_of(x), axis), length, axis, descending, keep)
-    # The largest k elements lie in the k chunks with the largest maxima.
+    # The largest k elements lie in the k chunks with the largest maxima. Those are stored, so the
+    # length of a chunk is rounded up.
+    chunk = 1 << (even - 1).bit_length()
     x, count = _as_key(b, x), -(-length // chunk)
     x = pad(b, x, axis, 0, count * chunk - length, identity_of("max", dtype_of(x)))
     (maxima,) = b.reduce("max", b.reshape(x, with_axis(x, axis, count, chunk)), [axis + 1])
