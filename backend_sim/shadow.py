@@ -129,6 +129,7 @@ class Shadow:
         if not known.all():
             stamp, thread = pairs[known.argmin()], issuers[known.argmin()]
             raise Race(cells[found == stamp][0], thread, stamp & AGENT, time_of(stamp), "wrote")
+        self._after(self.atomics, cells, threads[:1])  # One thread starts a read of global memory.
         self.reads.add(self.order.now, cells, agent)
         return stamps
 
@@ -180,10 +181,17 @@ class Shadow:
                 trail.latest[cells] = 0
 
     def _after(self, trail: Trail, cells: Ints, threads: Ints) -> None:
-        if trail.records and trail.latest[cells].any():
-            stamps = np.zeros_like(self.stamps)
-            stamps[cells] = threads + (self.order.now << TIME_SHIFT)
+        """Checks accesses that may share cells. A round takes one thread for each cell."""
+        if not trail.records or not (visited := trail.latest[cells] > 0).any():
+            return
+        cells, threads = cells[visited], np.broadcast_to(threads, cells.shape)[visited]
+        stamps, now = np.zeros_like(self.stamps), self.order.now << TIME_SHIFT
+        while len(cells):
+            stamps[cells] = threads + now
             trail.check(self.order, cells, stamps)
+            left = stamps[cells] != threads + now
+            stamps[cells] = 0
+            cells, threads = cells[left], threads[left]
 
     def _after_writes(
         self, cells: Ints, threads: Ints, settled: int, scatters: frozenset[Op] = frozenset()

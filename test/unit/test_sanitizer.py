@@ -77,6 +77,8 @@ UNDEFINED = {
     ),
 }
 
+ADD = "%one = scalar.constant 1.0 : f32 %old = kernel.atomic add %one to %y[0] "
+
 RACES = {
     "read after write": (
         lambda: good.reverse_blocks().without("kernel.barrier block  // filled"),
@@ -106,6 +108,18 @@ RACES = {
     "a barrier among other warps": (
         lambda: good.named_barriers().replace("tid.y floordiv 2", "tid.y mod 2"),
         "race: .* reads %s",
+    ),
+    "reads by all after an atomic by the last": (
+        lambda: warp(f"kernel.if tid.x == 31 {{ {ADD} }}" + copy("y[0]", "r[0]")),
+        r"race: .* reads %y\[0\], which thread \(31, 0, 0\) .* updated",
+    ),
+    "atomics by all after a read by the last": (
+        lambda: warp(f"kernel.if tid.x == 31 {{ {copy('y[0]', 'r[0]')} }}" + ADD),
+        r"race: .* updates %y\[0\], which thread \(31, 0, 0\) .* read",
+    ),
+    "a TMA load after an atomic": (
+        lambda: good.tma_after_threads().replace("// written", ADD.replace("%y", "%z")),
+        r"kernel.tma_load: race: .* reads %z\[0\], which thread .* updated",
     ),
     "an atomic that releases nothing": (
         lambda: good.last_block_sums().without(" ordered"),
@@ -356,6 +370,11 @@ def test_a_fault_is_caught_in_any_order(fault, examples):
 def test_a_correct_kernel_passes_in_any_order(make, examples):
     for seed in examples(4):
         make().run(Simulator(seed))
+
+
+def test_a_barrier_parts_atomics_from_reads():
+    read, barrier = copy("y[0]", "r[0]"), "kernel.barrier block "
+    warp(read + barrier + ADD + barrier + read).launch(Simulator())
 
 
 def test_an_output_left_unwritten_is_caught():
