@@ -63,7 +63,7 @@ class Arena:
         if stretch not in wave.regions:
             memory = np.full(stretch.size * len(wave.blocks), POISON, np.uint8)
             cells = len(memory) // stretch.granule
-            wave.shadows.append(Shadow(wave.order, cells))
+            wave.shadows.append(Shadow(wave.order, cells, shared=True))
             wave.shadows[-1].exposed = stretch.filled_by_tma
             region = Region(stretch.granule, wave.shadows[-1], np.zeros(cells, np.int32))
             wave.regions[stretch] = memory, region

@@ -70,7 +70,7 @@ def global_buffers(
     for start, end, group in overlapping(spans):
         granule = math.gcd(*(n for i in group for n in (flats[i][0].itemsize, spans[i][0] - start)))
         cells = (end - start) // granule
-        shadow = Shadow(order, cells) if any(views[i][3] for i in group) else None
+        shadow = Shadow(order, cells, shared=False) if any(views[i][3] for i in group) else None
         region = Region(granule, shadow, _tags(views[group[0]][2], start, cells, granule))
         for i in group:
             (name, array, view, _), (flat, low) = views[i], flats[i]

@@ -32,7 +32,8 @@ class Visits:
         for place, visits in self.latest.items():
             block = int(wave.blocks[place])
             agents, times = np.array(list(visits)), np.array([time for time, _ in visits.values()])
-            known = wave.order.release(block, np.arange(wave.threads)).knows(agents, times)
+            clock = wave.order.release(block, np.arange(wave.threads))
+            known = clock.knows(agents, times, shared=True)
             if not known.all():
                 agent = int(agents[known.argmin()])
                 op, grid = visits[agent][1], wave.grid

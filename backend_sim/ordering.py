@@ -24,7 +24,10 @@ SLOT = (1 << SLOT_BITS) - 1
 
 
 class Clock:
-    """For some blocks, a time up to which accesses are known: one in all, or one per thread."""
+    """For some blocks, a time up to which accesses are known: one in all, or one per thread.
+
+    Under the key `~block` is a time up to which only the accesses to shared memory are known.
+    """
 
     def __init__(self, times: dict[int, Any]) -> None:
         self.times = times
@@ -42,14 +45,21 @@ class Clock:
         for block, theirs in small.times.items():
             ours = times.setdefault(block, theirs)
             if ours is not theirs:
-                scalar = type(ours) is type(theirs) is int
-                times[block] = max(ours, theirs) if scalar else np.maximum(ours, theirs)
+                times[block] = _later(ours, theirs)
         return Clock(times)
 
-    def knows(self, agents: Ints, times: Ints) -> Mask:
+    def for_shared(self) -> Clock:
+        """What this clock knows of shared memory, and nothing of global memory."""
+        moved = Clock({~block: time for block, time in self.times.items() if block >= 0})
+        return moved | Clock({key: time for key, time in self.times.items() if key < 0})
+
+    def knows(self, agents: Ints, times: Ints, shared: bool) -> Mask:
+        """Entry by entry: whether it knows of an access, which is to `shared` or global memory."""
         known = np.zeros(len(agents), bool)
         for block, chosen in _by_block(agents):
             horizon = self.times.get(block, 0)
+            if shared and ~block in self.times:
+                horizon = _later(horizon, self.times[~block])
             if type(horizon) is not int:
                 horizon = horizon[agents[chosen] & SLOT]
             known[chosen] = times[chosen] <= horizon
@@ -57,6 +67,10 @@ class Clock:
 
 
 NOTHING = Clock({})
+
+
+def _later(a: Any, b: Any) -> Any:
+    return max(a, b) if type(a) is type(b) is int else np.maximum(a, b)
 
 
 def _by_block(agents: Ints) -> Iterator[tuple[int, Any]]:
@@ -141,8 +155,11 @@ class Ordering:
         for block in self._acquired.keys() & blocks.tolist():
             del self._acquired[block]
 
-    def ordered(self, agents: Ints, times: Ints, threads: Ints) -> Mask:
-        """Entry by entry: whether what an agent did at a time comes before a thread's next op."""
+    def ordered(self, agents: Ints, times: Ints, threads: Ints, shared: bool) -> Mask:
+        """Entry by entry: whether what an agent did at a time comes before a thread's next op.
+
+        `shared` says whether it did so in shared memory.
+        """
         blocks = threads >> SLOT_BITS
         synced = self._synced[blocks, (threads & SLOT) // WARP, (agents & SLOT) // WARP]
         known: Mask = (agents == threads) | ((agents >> SLOT_BITS == blocks) & (times <= synced))
@@ -151,19 +168,18 @@ class Ordering:
             for block, chosen in _by_block(threads[rest]):
                 if block in self._acquired:
                     entries = rest[chosen]
-                    known[entries] = self._learnt(
-                        self._acquired[block], agents[entries], times[entries], threads[entries]
-                    )
+                    held = self._acquired[block][threads[entries] & SLOT]
+                    known[entries] = self._learnt(held, agents[entries], times[entries], shared)
         return known
 
     @staticmethod
-    def _learnt(clocks: Any, agents: Ints, times: Ints, threads: Ints) -> Mask:
-        held = clocks[threads & SLOT]
+    def _learnt(held: Any, agents: Ints, times: Ints, shared: bool) -> Mask:
+        """Entry by entry: whether the clock in `held` knows of an access."""
         distinct: set[Clock] = set(held.tolist())
         if len(distinct) == 1:
-            return distinct.pop().knows(agents, times)
+            return distinct.pop().knows(agents, times, shared)
         known = np.zeros(len(agents), bool)
         for clock in distinct:
             chosen = held == clock
-            known[chosen] = clock.knows(agents[chosen], times[chosen])
+            known[chosen] = clock.knows(agents[chosen], times[chosen], shared)
         return known

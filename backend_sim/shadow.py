@@ -42,8 +42,8 @@ def distinct(values: Ints) -> Ints:
 class Trail:
     """Accesses that do not race with each other. Each cell heads a list of all that it has had."""
 
-    def __init__(self, size: int, did: str) -> None:
-        self.did = did
+    def __init__(self, size: int, did: str, shared: bool) -> None:
+        self.did, self.shared = did, shared
         self.latest = np.zeros(size, np.int32)
         self.records: dict[int, tuple[Ints, Any, Ints]] = {}
 
@@ -82,7 +82,7 @@ class Trail:
                     np.broadcast_to(agents, hit.shape)[foreign],
                 )
             if len(threads):
-                known = order.ordered(others, np.full(len(threads), time), threads)
+                known = order.ordered(others, np.full(len(threads), time), threads, self.shared)
                 if not known.all():
                     thread, other = threads[known.argmin()], others[known.argmin()]
                     cell = theirs[hit & (found & AGENT == thread) & (agents == other)][0]
@@ -99,11 +99,11 @@ class Shadow:
     directly is ordered after all ordinary accesses up to the time `settled`.
     """
 
-    def __init__(self, order: Ordering, size: int) -> None:
-        self.order = order
+    def __init__(self, order: Ordering, size: int, shared: bool) -> None:
+        self.order, self.shared = order, shared
         self.stamps = np.zeros(size, np.int64)
-        self.reads = Trail(size, "read")
-        self.atomics = Trail(size, "updated")
+        self.reads = Trail(size, "read", shared)
+        self.atomics = Trail(size, "updated", shared)
         self.settled = 0
         self.exposed = False
         """Whether an asynchronous op or another block may come here, so that reads are kept."""
@@ -122,13 +122,7 @@ class Shadow:
     def read_async(self, cells: Ints, threads: Ints, agent: int) -> Ints:
         """A read that all of `threads` start. Gives the distinct stamps of the writes it sees."""
         self.exposed = True
-        found = self.stamps[cells]
-        stamps = distinct(found)
-        pairs, issuers = stamps.repeat(len(threads)), np.tile(threads, len(stamps))
-        known = self.order.ordered(pairs & AGENT, time_of(pairs), issuers) | (pairs == 0)
-        if not known.all():
-            stamp, thread = pairs[known.argmin()], issuers[known.argmin()]
-            raise Race(cells[found == stamp][0], thread, stamp & AGENT, time_of(stamp), "wrote")
+        stamps = self._all_after_writes(cells, threads)
         self._after(self.atomics, cells, threads[:1])  # One thread starts a read of global memory.
         self.reads.add(self.order.now, cells, agent)
         return stamps
@@ -153,13 +147,7 @@ class Shadow:
 
     def write_async(self, cells: Ints, thread: int, agent: int) -> Ints:
         """A write that one thread starts. Gives the stamps of the ordinary accesses before it."""
-        found = self.stamps[cells]
-        stamps = distinct(found)
-        issuers = np.full(len(stamps), thread)
-        known = self.order.ordered(stamps & AGENT, time_of(stamps), issuers) | (stamps == 0)
-        if not known.all():
-            stamp = stamps[known.argmin()]
-            raise Race(cells[found == stamp][0], thread, stamp & AGENT, time_of(stamp), "wrote")
+        stamps = self._all_after_writes(cells, np.array([thread]))
         self.stamps[cells] = self.order.now << TIME_SHIFT | thread
         ordinary = [stamps[(stamps > 0) & (stamps < ASYNCHRONOUS)]]
         self._overwrite(cells, ordinary)
@@ -193,6 +181,18 @@ class Shadow:
             stamps[cells] = 0
             cells, threads = cells[left], threads[left]
 
+    def _all_after_writes(self, cells: Ints, threads: Ints) -> Ints:
+        """Checks every thread against the last write of every cell, and gives those stamps."""
+        found = self.stamps[cells]
+        stamps = distinct(found)
+        pairs, issuers = stamps.repeat(len(threads)), np.tile(threads, len(stamps))
+        known = self.order.ordered(pairs & AGENT, time_of(pairs), issuers, self.shared)
+        known |= pairs == 0
+        if not known.all():
+            stamp, thread = pairs[known.argmin()], issuers[known.argmin()]
+            raise Race(cells[found == stamp][0], thread, stamp & AGENT, time_of(stamp), "wrote")
+        return stamps
+
     def _after_writes(
         self, cells: Ints, threads: Ints, settled: int, scatters: frozenset[Op] = frozenset()
     ) -> None:
@@ -205,7 +205,7 @@ class Shadow:
             return
         stamps, threads = stamps[doubtful], np.broadcast_to(threads, doubtful.shape)[doubtful]
         agents, times = stamps & AGENT, time_of(stamps)
-        known = self.order.ordered(agents, times, threads)
+        known = self.order.ordered(agents, times, threads, self.shared)
         if scatters:
             known |= np.isin(times, [t for t in distinct(times) if self.order.ops[t] in scatters])
         if not known.all():

@@ -9,7 +9,7 @@ from fuser.backend_sim.lanes import Ints, Lanes, Mask, Strand, Value
 from fuser.backend_sim.ops.mbarriers import MBarriers
 from fuser.backend_sim.ordering import NOTHING, Clock
 from fuser.backend_sim.wave import Wave
-from fuser.dialects.kernel.sync import BarrierOp
+from fuser.dialects.kernel.sync import NAMED_BARRIERS, BarrierOp
 from fuser.dialects.target import WARP
 
 FREE = -1
@@ -70,16 +70,17 @@ class ClusterBarriers:
         self.waited = self.arrived.copy()
         self.clocks: dict[tuple[int, int], Clock] = {}
 
-    def arrive(self, lanes: Lanes, relaxed: bool) -> None:
+    def arrive(self, lanes: Lanes, op: BarrierOp) -> None:
         wave = self.wave
         warps = wave.whole(lanes, WARP)
         self._check(warps & (self.arrived > self.waited), "arrives again before it has waited")
         for place, threads in wave.by_block(lanes):
             meeting = self._meeting(place, threads)
-            if relaxed:
+            if op.relaxed:
                 released = wave[MBarriers].published_by(place, threads)
             else:
                 released = wave.order.release(int(wave.blocks[place]), threads)
+                released = released.for_shared() if op.shared else released
             self.clocks[meeting] = self.clocks.get(meeting, NOTHING) | released
         self.arrived += warps
 
@@ -111,8 +112,10 @@ def _barrier(op: BarrierOp, compiler: Compiler) -> Step | None:
     return _cluster_barrier(op, compiler) if op.scope == "cluster" else _block_barrier(op, compiler)
 
 
-def _sync_wave(wave: Wave) -> None:
-    wave.order.sync_blocks(wave.blocks)
+def _sync_wave(op: BarrierOp, wave: Wave) -> None:
+    """The quick way to order all threads within each block, where the whole wave is at `op`."""
+    if not op.shared:
+        wave.order.sync_blocks(wave.blocks)
     for shadow in wave.shadows:
         shadow.settle()
 
@@ -120,11 +123,11 @@ def _sync_wave(wave: Wave) -> None:
 def _block_barrier(op: BarrierOp, compiler: Compiler) -> Step | None:
     threads, waits = op.threads, not op.half
     whole = threads in (0, compiler.func.launch.threads) and op.id.lo == op.id.hi and waits
-    ids = compiler.index(op.id) if threads else compiler.slot(16 + len(compiler.slots))
+    ids = compiler.index(op.id) if threads else compiler.slot(NAMED_BARRIERS + len(compiler.slots))
 
     def arrive(strand: Strand) -> None:
         if whole and strand.lanes.full:
-            _sync_wave(strand.wave)
+            _sync_wave(op, strand.wave)
         else:
             strand.wave[BlockBarriers].arrive(strand.lanes, strand.slots[ids], threads, waits)
 
@@ -141,9 +144,9 @@ def _block_barrier(op: BarrierOp, compiler: Compiler) -> Step | None:
 
 def _cluster_barrier(op: BarrierOp, compiler: Compiler) -> Step | None:
     def arrive(strand: Strand) -> None:
-        strand.wave[ClusterBarriers].arrive(strand.lanes, op.relaxed)
+        strand.wave[ClusterBarriers].arrive(strand.lanes, op)
         if strand.lanes.full and not op.half and not op.relaxed:
-            _sync_wave(strand.wave)
+            _sync_wave(op, strand.wave)
 
     def wait(strand: Strand) -> int | None:
         strand.stalled = strand.wave[ClusterBarriers].wait(strand.lanes)

@@ -32,16 +32,19 @@ class MBarrier:
         self.users: set[tuple[bytes, bool]] = set()
 
     def admit(self, threads: Ints, outside: bool) -> None:
-        """Checks that `threads` come after its start; from `outside` the block, after a fence."""
+        """Checks that `threads` come after its initialisation.
+
+        A use from `outside`, by TMA or by another block, must come after its fence too.
+        """
         if (threads.tobytes(), outside) in self.users:
             return
         wave = self.wave
         maker = np.full(len(threads), wave.agents[self.lane])
         publisher, made = (np.full(len(threads), n) for n in (self.publisher, self.made))
-        published = wave.order.ordered(publisher, made, threads)
+        published = wave.order.ordered(publisher, made, threads, shared=True)
         for time, problem in ((self.made, "race"), (self.fenced, "missing fence"))[: 1 + outside]:
-            known = wave.order.ordered(maker, np.full(len(threads), time), threads) & (time > 0)
-            known |= published
+            known = wave.order.ordered(maker, np.full(len(threads), time), threads, shared=True)
+            known = known & (time > 0) | published
             if not known.all():
                 user, first = (wave.grid.describe(a) for a in (threads[known.argmin()], maker[0]))
                 done = "initialised it" if problem == "race" else "fenced its initialisation"

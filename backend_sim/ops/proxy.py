@@ -109,7 +109,7 @@ class ProxyFences:
             return
         wave = self.wave
         for block in list(self.fences) if place is None else [int(wave.blocks[place])]:
-            stamps = self._uncovered(stamps, issuers, self.fences[block])
+            stamps = self._uncovered(stamps, issuers, self.fences[block], place is not None)
         if len(stamps):
             issuer, other = (wave.grid.describe(a) for a in (issuers[0], stamps[0] & AGENT))
             op = wave.order.ops[time_of(stamps[0])]
@@ -119,14 +119,16 @@ class ProxyFences:
                 "no `kernel.fence proxy` lies between the two"
             )
 
-    def _uncovered(self, stamps: Ints, issuers: Ints, fences: Sequence[Fence]) -> Ints:
+    def _uncovered(
+        self, stamps: Ints, issuers: Ints, fences: Sequence[Fence], shared: bool
+    ) -> Ints:
         """Those of `stamps`, which are sorted, that none of `fences` parts from `issuers`."""
         order = self.wave.order
         for time, fencers, clock in reversed(fences):
             if not len(stamps) or time < time_of(stamps[0]):
                 break
             agents, threads = np.tile(fencers, len(issuers)), issuers.repeat(len(fencers))
-            seen = order.ordered(agents, np.full(len(agents), time), threads)
+            seen = order.ordered(agents, np.full(len(agents), time), threads, shared)
             if seen.reshape(len(issuers), -1).any(1).all():
-                stamps = stamps[~clock.knows(stamps & AGENT, time_of(stamps))]
+                stamps = stamps[~clock.knows(stamps & AGENT, time_of(stamps), shared)]
         return stamps

@@ -52,7 +52,7 @@ class BarrierOp(Collective):
     what a `kernel.fence mbarrier` has published. One `for shared` is cheap too. It orders only what
     each block has done in its own shared memory. To order a load from another block too, store the
     loaded value first: that store cannot end before the load has. The simulator does not check
-    this, and takes the barrier for a plain one.
+    for that store.
     """
 
     name = "kernel.barrier"

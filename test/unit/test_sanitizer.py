@@ -79,6 +79,13 @@ UNDEFINED = {
 
 ADD = "%one = scalar.constant 1.0 : f32 %old = kernel.atomic add %one to %y[0] "
 
+
+def through_global_memory(barrier, index):
+    """Two blocks of a cluster fill y, and after the barrier each thread reads `y[index]`."""
+    body = f"{copy('x[0]', 'y[rank * 32 + tid.x]')} {barrier} {copy(f'y[{index}]', 'r[0]')}"
+    return warp(body).replace("block [32, 1, 1]", "block [32, 1, 1] cluster 2")
+
+
 RACES = {
     "read after write": (
         lambda: good.reverse_blocks().without("kernel.barrier block  // filled"),
@@ -136,6 +143,14 @@ RACES = {
     "a peer's memory after a block barrier": (
         lambda: good.cluster_rotation().replace("cluster  // filled", "block"),
         "race: .* reads %s",
+    ),
+    "a peer's global write after a barrier for shared memory": (
+        lambda: through_global_memory("kernel.barrier cluster for shared", "32 - rank * 32"),
+        "race: .* reads %y",
+    ),
+    "a block's own global write after a barrier for shared memory": (
+        lambda: through_global_memory("kernel.barrier cluster for shared", "rank * 32"),
+        "race: .* reads %y",
     ),
     "ownership as the zero-fill flag": (
         lambda: good.async_broadcast_add().replace(
@@ -375,6 +390,11 @@ def test_a_correct_kernel_passes_in_any_order(make, examples):
 def test_a_barrier_parts_atomics_from_reads():
     read, barrier = copy("y[0]", "r[0]"), "kernel.barrier block "
     warp(read + barrier + ADD + barrier + read).launch(Simulator())
+
+
+def test_a_cluster_barrier_orders_the_memory_that_it_is_for():
+    through_global_memory("kernel.barrier cluster", "32 - rank * 32").launch(Simulator())
+    good.cluster_rotation().replace("cluster  // filled", "cluster for shared").run(Simulator())
 
 
 def test_an_output_left_unwritten_is_caught():
