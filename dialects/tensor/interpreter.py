@@ -206,8 +206,11 @@ class _Interpreter:
                 return np.arange(shape[0], dtype=np.int64)
             case ops.SizeOp():
                 return np.int64(self.ints([op.size])[0])
-            case ops.MapOp():
+            case ops.MapOp() if not SCALAR_OPS[op.op].results:
                 return compute(op.op, *operands)
+            case ops.MapOp():  # It reads the bits of the declared type, not those of a float64.
+                source = convert(operands[0], array_of(op.args[0]).dtype)
+                return convert(compute(op.op, source), dtype)
             case ops.CastOp() | ops.TagOp():
                 return convert(operands[0], dtype)
             case ops.ScanOp():

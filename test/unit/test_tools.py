@@ -64,6 +64,11 @@ def test_run_fails_where_the_results_are_wrong(shell):
     assert status == 1 and "result 0: 5 of 6 elements are off; at [0, 1] is -1" in printed
 
 
+def test_the_reference_reads_the_bits_of_the_declared_type(shell):
+    Path("bits.mlir").write_text(NEGATE.replace("neg", "to_bits"))
+    assert shell("fuser-run bits.mlir --check")[0] == 0
+
+
 def test_opt_prints_ptx_for_an_architecture(shell):
     assert ".target sm_80" in shell("fuser-opt race.mlir -t ptx --arch sm_80")[1]
 
