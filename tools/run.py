@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import sys
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -94,6 +95,14 @@ def _load(path: str, array: Array) -> Values:
     return values
 
 
+def _save(path: str, named: Mapping[str, Values]) -> None:
+    """Writes what `np.savez` would, which cannot take an array that is named `file`."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, values in named.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, values)
+
+
 def _symbols(
     module: ModuleOp, pairs: Sequence[str], arrays: Sequence[Array], given: Sequence[Values]
 ) -> dict[str, int]:
@@ -173,8 +182,7 @@ def _run(options: argparse.Namespace) -> None:
     if options.count:
         print(device.traffic)
     if options.output:
-        with Path(options.output).open("wb") as file:
-            np.savez(file, allow_pickle=False, **named)
+        _save(options.output, named)
     if reference is not None:
         if problem := reference.mismatch(arguments, results):
             raise FuserError(f"the check failed: {problem}")

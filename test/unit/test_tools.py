@@ -51,6 +51,13 @@ def test_run_takes_and_saves_arrays(shell):
     ]
 
 
+def test_run_saves_an_argument_of_any_name(shell):
+    updates = NEGATE.replace("tensor.return (%y)", "tensor.write %y to %x tensor.return ()")
+    Path("update.mlir").write_text(updates.replace("%x", "%file"))
+    assert shell("fuser-run update.mlir -o y.npz")[0] == 0
+    assert list(np.load("y.npz")) == ["file"]
+
+
 @pytest.mark.parametrize("level", ["segment", "to-iterdomain", "to-kernel", "default"])
 def test_run_takes_ir_of_any_level(shell, level):
     assert shell(f"fuser-opt softmax.mlir --{level} -o lower.mlir") == (0, "")
