@@ -73,7 +73,7 @@ def _translate(module: ModuleOp, target: str, generic: bool) -> str:
 
 def _process(options: argparse.Namespace, module: ModuleOp, text: str, out: TextIO) -> None:
     def show(step: ModulePass, module: ModuleOp) -> None:
-        out.write(f"// IR after {step.name}:\n{to_text(module)}\n")
+        out.write(f"// IR after {step.name}:\n{to_text(module, options.print_op_generic)}\n")
 
     if options.arch:
         set_target(module, TARGETS[options.arch])

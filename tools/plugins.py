@@ -9,11 +9,13 @@ from xdsl.ir import Dialect
 from xdsl.passes import ModulePass
 
 from fuser.dialects.errors import ArgumentError
+from fuser.dialects.legacy import FORMER_PASSES
 from fuser.dialects.module import context
 from fuser.dialects.op import Op
 from fuser.pipelines.registry import LOADED, PASSES, PIPELINES
 
 _MODULE = "fuser_plugin"
+_TAKEN = (*PASSES, *PIPELINES, *FORMER_PASSES)
 
 
 def load(path: str) -> None:
@@ -28,7 +30,7 @@ def load(path: str) -> None:
     for kind in dict.fromkeys([*classes, *(op for d in dialects for op in d.operations)]):
         if issubclass(kind, Op) and context().get_optional_op(kind.name) is None:
             context().load_op(kind)
-        elif issubclass(kind, ModulePass) and kind.name not in (*PASSES, *PIPELINES):
+        elif issubclass(kind, ModulePass) and kind.name not in _TAKEN:
             LOADED[kind.name] = kind
         elif issubclass(kind, Op | ModulePass) and kind.__module__ == _MODULE:
             raise ArgumentError(f"{path} defines `{kind.name}`, but that name is taken; change it")

@@ -30,6 +30,7 @@ def shell(tmp_path, monkeypatch, capsys):
     for example in EXAMPLES.glob("*.mlir"):
         Path(example.name).write_text(example.read_text())
     Path("taken.py").write_text(TAKEN)
+    Path("former.py").write_text(TAKEN.replace("cse", "overlap-mma"))
     np.save("x.npy", np.arange(6).reshape(2, 3).astype(ml_dtypes.bfloat16))
     np.save("wide.npy", np.zeros((2, 4), ml_dtypes.bfloat16))
     np.save("double.npy", np.zeros((2, 3)))
@@ -80,6 +81,11 @@ def test_opt_prints_ptx_for_an_architecture(shell):
     assert ".target sm_80" in shell("fuser-opt race.mlir -t ptx --arch sm_80")[1]
 
 
+def test_opt_prints_the_generic_form_between_passes_too(shell):
+    printed = shell("fuser-opt f.mlir --cse --print-op-generic --print-between-passes")[1]
+    assert printed.count('"tensor.map"') == 2
+
+
 def test_opt_replays_a_reproducer(shell):
     Path("saved.mlir").write_text("// pipeline: segment{whole=true}\n" + NEGATE)
     assert "tensor.kernel" in shell("fuser-opt saved.mlir")[1]
@@ -111,6 +117,7 @@ def test_line_ends_comments_and_a_byte_order_mark_change_nothing(shell):
         ("fuser-opt f.mlir -p segment{whole}", "it takes `segment{whole=false"),
         ("fuser-opt taken.py", "this is Python, not IR"),
         ("fuser-opt f.mlir --load taken.py", "defines `cse`, but that name is taken"),
+        ("fuser-opt f.mlir --load former.py", "defines `overlap-mma`, but that name is taken"),
         ("fuser-opt f.mlir -o no/such.mlir", "no/such.mlir: error: No such file"),
         ("fuser-run f.mlir f.mlir", "f.mlir is no .npy file"),
         ("fuser-run f.mlir double.npy", "double.npy holds [2, 3] of float64"),
