@@ -87,6 +87,11 @@ class FuncOp(Function):
     def verify_(self) -> None:
         super().verify_()
         self.check(self.terminator.parent is self.body, "must end in tensor.return")
+        freed: set[SSAValue] = set()
+        for op in ops_in(self.body):
+            op.check(freed.isdisjoint(op.operands), "uses an array after its tensor.free")
+            if isinstance(op, FreeOp):
+                freed.add(op.array)
 
 
 class KernelOp(Function):

@@ -243,3 +243,11 @@ tensor.kernel @f() {
   // CHECK: error: tensor.kernel: belongs directly in the module
   tensor.kernel @g() {}
 }
+
+// -----
+tensor.func @f() {
+  %scratch = tensor.empty : !tensor.array<[2], f32>
+  tensor.free %scratch
+  // CHECK: error: tensor.return: uses an array after its tensor.free
+  tensor.return (%scratch)
+}
