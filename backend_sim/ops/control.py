@@ -9,6 +9,7 @@ from fuser.backend_sim.lanes import Strand, varies
 from fuser.dialects.errors import IndexOutOfRangeError, IRError
 from fuser.dialects.index import TRUE, Expr, Var, less, loop_var
 from fuser.dialects.kernel.control import AssertOp, ForOp, IfOp, LetOp, RequireOp
+from fuser.dialects.kernel.rings import ProducerOp, RingOp
 from fuser.dialects.kernel.sync import CombineOp
 
 
@@ -29,8 +30,11 @@ def _assert(op: AssertOp, compiler: Compiler) -> Step:
 
 
 @translate.register
-def _combine(op: CombineOp, compiler: Compiler) -> None:
-    missing = "serialize-grid-reductions" if op.serial else "lower-reductions"
+def _unfinished(op: CombineOp | RingOp | ProducerOp, compiler: Compiler) -> None:
+    if isinstance(op, CombineOp):
+        missing = "serialize-grid-reductions" if op.serial else "lower-reductions"
+    else:
+        missing = "lower-rings" if isinstance(op, RingOp) else "specialize-warps"
     raise IRError(f"{op.name} cannot run: the pass {missing} must expand it first", op.where)
 
 

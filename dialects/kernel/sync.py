@@ -69,9 +69,10 @@ class BarrierOp(Collective):
         return ("threads", self.threads) if self.threads else (self.scope, 0)
 
     def verify_(self) -> None:
-        signals = self.half == "arrive" and self.threads > WARP
-        has_halves = self.scope == "cluster" or signals
-        self.check(not self.half or has_halves, "only a cluster barrier has halves")
+        if self.scope == "block":
+            self.check(self.half != "wait", "only a cluster barrier has halves")
+            is_named = self.threads > WARP
+            self.check(not self.half or is_named, f"`only arrive` needs `threads` above {WARP}")
         self.check(not self.relaxed or self.scope == "cluster", "only a cluster barrier is relaxed")
         is_plain = self.scope == "cluster" and not self.relaxed
         self.check(is_plain or not self.shared, "only a plain cluster barrier is for shared memory")

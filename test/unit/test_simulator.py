@@ -129,9 +129,17 @@ def test_a_requirement_is_checked_before_anything_runs():
     assert y.tolist() == [0] * 7 + [8]
 
 
-def test_an_op_that_a_pass_must_expand_names_that_pass():
-    with pytest.raises(IRError, match="lower-reductions"):
-        warp("kernel.combine [sum] (%r) over [tid.x]").launch(Simulator())
+@pytest.mark.parametrize(
+    ("body", "missing"),
+    [
+        ("kernel.combine [sum] (%r) over [tid.x]", "lower-reductions"),
+        ("%ring = kernel.ring 2 of (%s)", "lower-rings"),
+        ("kernel.producer { }", "specialize-warps"),
+    ],
+)
+def test_an_op_that_a_pass_must_expand_names_that_pass(body, missing):
+    with pytest.raises(IRError, match=missing):
+        warp(body).launch(Simulator())
 
 
 @pytest.mark.parametrize("options", [{"seed": -1}, {"multiprocessors": 0}, {"arch": "sm_12"}])

@@ -185,6 +185,12 @@ kernel.func @f() grid [2, 1, 1] block [64, 1, 1] {
 
 // -----
 kernel.func @f() grid [2, 1, 1] block [64, 1, 1] {
+  // CHECK: error: kernel.barrier: `only arrive` needs `threads` above 32
+  kernel.barrier block only arrive
+}
+
+// -----
+kernel.func @f() grid [2, 1, 1] block [64, 1, 1] {
   // CHECK: error: kernel.barrier: joins whole warps
   kernel.barrier block id 1 threads 48
 }
