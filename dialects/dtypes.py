@@ -85,9 +85,10 @@ BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES}
 BY_IR = {dtype.ir: dtype for dtype in DTYPES}
 
 
+ATOMIC_OPS = ("add", "max")
 ATOMIC_TYPES = "only i32 and i64 can combine, or f32 and f64 by adding"
 
 
 def combines(op: str, dtype: DType) -> bool:
-    """Whether the device can do "add" or "max" on this type atomically."""
+    """Whether the device can do one of `ATOMIC_OPS` on this type atomically."""
     return dtype in (I32, I64) or (op == "add" and dtype in (F32, F64))

@@ -7,8 +7,8 @@ from xdsl.ir import Block
 from fuser.backend_sim.compiler import Compiler, Label, Step, translate
 from fuser.backend_sim.lanes import Strand, varies
 from fuser.dialects.errors import IndexOutOfRangeError, IRError
-from fuser.dialects.index import TRUE, Expr, Var, less, loop_var
-from fuser.dialects.kernel.control import AssertOp, ForOp, IfOp, LetOp, RequireOp
+from fuser.dialects.index import TRUE, Expr, less, loop_var
+from fuser.dialects.kernel.control import AssertOp, ForOp, IfOp, LetOp, RequireOp, is_size
 from fuser.dialects.kernel.rings import ProducerOp, RingOp
 from fuser.dialects.kernel.sync import CombineOp
 
@@ -103,7 +103,7 @@ def _for(op: ForOp, compiler: Compiler) -> None:
     unbounded = loop_var(f"{op.var}.trip", op.extent.hi)
     compiler.declare(op.var, unbounded, slot=counter)
     compiler.loops.append(counter)
-    guard = _guard(unbounded, op.extent)
+    guard = TRUE if is_size(op.extent) else less(unbounded, op.extent)
     if guard is TRUE:
         compiler.translate(op.body)
     else:
@@ -111,7 +111,3 @@ def _for(op: ForOp, compiler: Compiler) -> None:
     compiler.loops.pop()
     compiler.emit(repeat)
     compiler.emit(end)
-
-
-def _guard(trip: Var, extent: Expr) -> Expr:
-    return less(trip, extent) if any(v.hint is None for v in extent.vars) else TRUE

@@ -10,7 +10,7 @@ from xdsl.parser import Parser
 from fuser.dialects.fields import DECLARATION, EXPR, FLAG, VAR, WORD, one_of
 from fuser.dialects.index import ONE, ZERO, Const, Expr, Var, ceildiv, loop_var, xor
 from fuser.dialects.index.parse import declare
-from fuser.dialects.kernel.control import extent_of
+from fuser.dialects.kernel.control import extent_of, is_size
 from fuser.dialects.op import Op, Prop
 
 
@@ -24,11 +24,7 @@ class AxisOp(Op):
     def verify_(self) -> None:
         extent = self.axis.extent
         self.check(extent is not None and extent.hi > 0, "needs a positive extent: `i < extent`")
-        self.check(_is_size(extent_of(self.axis)), "an extent can depend only on symbols")
-
-
-def _is_size(e: Expr) -> bool:
-    return all(v.hint is not None for v in e.vars)
+        self.check(is_size(extent_of(self.axis)), "an extent can depend only on symbols")
 
 
 class Transform(Op):
@@ -53,10 +49,6 @@ class Transform(Op):
     def declares(self) -> Iterator[Var]:
         return iter(self.outputs)
 
-    def check_inputs(self) -> None:
-        self.check(all(v.extent is not None for v in self.inputs), "works on axes")
-        self.check(len(set(self.inputs)) == len(self.inputs), "needs two different axes")
-
     def after_parsing(self, parser: Parser) -> None:
         self.verify_fields()
         self.verify_()
@@ -64,7 +56,8 @@ class Transform(Op):
             declare(parser, axis)
 
     def verify_(self) -> None:
-        self.check_inputs()
+        self.check(all(v.extent is not None for v in self.inputs), "works on axes")
+        self.check(len(set(self.inputs)) == len(self.inputs), "needs two different axes")
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -110,8 +103,8 @@ class SplitOp(Transform):
         return (outer * extent_of(inner) + inner - self.shift,)
 
     def verify_(self) -> None:
-        self.check_inputs()
-        self.check(self.factor.lo > 0 and _is_size(self.factor), "the factor is a positive size")
+        super().verify_()
+        self.check(self.factor.lo > 0 and is_size(self.factor), "the factor is a positive size")
         self.check(self.shift.lo >= 0 and self.shift.hi < self.factor.lo, "0 <= shift < factor")
         self.check(self.axis not in self.shift.vars, "an axis cannot be shifted by itself")
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from xdsl.ir import Attribute
 from xdsl.parser import Parser
 
-from fuser.dialects.dtypes import ATOMIC_TYPES, I64, U32, combines
+from fuser.dialects.dtypes import ATOMIC_OPS, ATOMIC_TYPES, I64, U32, combines
 from fuser.dialects.fields import CONDITION, EXPRS, FLAG, INT, TEXT, VAR, VARS, Kind, many, one_of
 from fuser.dialects.index import TRUE, Expr, Var
 from fuser.dialects.iterdomain.axes import AxisOp, Transform
-from fuser.dialects.kernel.control import LOOP_KINDS, extent_of
+from fuser.dialects.kernel.control import LOOP_KINDS, extent_of, is_size
 from fuser.dialects.kernel.tiles import INSTRUCTION
 from fuser.dialects.op import READING, Body, Op, Operand, Operands, Prop
 from fuser.dialects.reducers import REDUCERS
@@ -194,7 +194,7 @@ class StageOp(Op):
             # A stage may keep a derived axis, which its reader then derives too.
             shared = source.keeps if isinstance(source, StageOp) else ()
             for v in (v for e in op.exprs() if e not in shared for v in e.vars):
-                is_known = v in known or v.hint is not None or v in self._derived_axes()
+                is_known = v in known or is_size(v) or v in self._derived_axes()
                 op.check(is_known, f"`{v}` is not in the stage's domain")
             known.update(op.declares())
 
@@ -237,7 +237,7 @@ class WriteOp(BodyOp):
     target = Operand("array")
     index = Prop(EXPRS)
     mask = Prop(CONDITION, TRUE)
-    combine = Prop(one_of(("add", "max")), "")
+    combine = Prop(one_of(ATOMIC_OPS), "")
 
     def verify_(self) -> None:
         super().verify_()

@@ -85,6 +85,11 @@ def extent_of(v: Var) -> Expr:
     return v.extent
 
 
+def is_size(e: Expr) -> bool:
+    """Whether `e` depends only on symbols, so that the host knows it before a launch."""
+    return all(v.hint is not None for v in e.vars)
+
+
 def size_of(variables: Iterable[Var]) -> Expr:
     """How many points `variables` span."""
     return product(map(extent_of, variables))
@@ -185,8 +190,7 @@ class RequireOp(Op):
 
     def verify_(self) -> None:
         self.check(isinstance(self.parent_op(), FuncOp), "belongs directly in kernel.func")
-        symbolic = all(v.hint is not None for e in self.exprs() for v in e.vars)
-        self.check(symbolic, "can depend only on symbols")
+        self.check(all(map(is_size, self.exprs())), "can depend only on symbols")
 
 
 class AssertOp(Op):

@@ -19,7 +19,7 @@ from fuser.dialects.dtypes import U64, DType
 from fuser.dialects.errors import IRError
 from fuser.dialects.fields import EXPR, EXPRS, FLAG, INT, INTS, one_of
 from fuser.dialects.index import ONE, ZERO, Expr, divides, xor
-from fuser.dialects.kernel.control import FuncOp
+from fuser.dialects.kernel.control import FuncOp, is_size
 from fuser.dialects.kernel.memory import MemoryOp
 from fuser.dialects.kernel.sync import Collective
 from fuser.dialects.op import Op, Operand, Prop
@@ -192,8 +192,7 @@ class TensorMapOp(Op):
     def verify_(self) -> None:
         at_top = isinstance(self.parent_op(), FuncOp) and self.array.owner is self.parent
         self.check(at_top, "describes an argument, and belongs directly in kernel.func")
-        symbolic = all(v.hint is not None for e in self.exprs() for v in e.vars)
-        self.check(symbolic, "can depend only on symbols")
+        self.check(all(map(is_size, self.exprs())), "can depend only on symbols")
         self.check(not self.flaw(), self.flaw())
 
 

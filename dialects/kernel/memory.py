@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from xdsl.ir import Attribute, Block, SSAValue
 
-from fuser.dialects.dtypes import ATOMIC_TYPES, F32, combines
+from fuser.dialects.dtypes import ATOMIC_OPS, ATOMIC_TYPES, F32, combines
 from fuser.dialects.fields import CONDITION, COUNT, EXPR, EXPRS, FLAG, INT, one_of
 from fuser.dialects.index import ONE, TRUE, Const, Expr, divides
+from fuser.dialects.kernel.control import is_size
 from fuser.dialects.limits import MAX_STAGES
 from fuser.dialects.op import READING, Op, Operand, Prop, walk
 from fuser.dialects.types import Array, array_of, dtype_of
@@ -107,8 +108,7 @@ class AllocOp(Op):
         )
         fixed = isinstance(array.size, Const)
         self.check(fixed or array.memory == "global", f"a {array.memory} buffer has a fixed size")
-        symbolic = all(v.hint is not None for v in array.size.vars)
-        self.check(symbolic, "the size of a global buffer can depend only on symbols")
+        self.check(is_size(array.size), "the size of a global buffer can depend only on symbols")
         self.check(not self.zeroed or array.memory == "global", "only a global buffer is zeroed")
         self.check(self.offset < 0 or array.memory == "shared", "only shared memory has offsets")
         self.check(1 <= self.stages <= MAX_STAGES, f"a buffer has 1 to {MAX_STAGES} stages")
@@ -294,7 +294,7 @@ class AtomicOp(MemoryOp):
 
     name = "kernel.atomic"
     syntax = "$op $value to $buffer[$index]{ ordered$ordered}"
-    op = Prop(one_of(("add", "max")))
+    op = Prop(one_of(ATOMIC_OPS))
     value = Operand("scalar")
     buffer = Operand("array")
     index = Prop(EXPR)

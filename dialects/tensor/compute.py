@@ -6,7 +6,17 @@ from collections.abc import Sequence
 
 from xdsl.ir import Attribute, SSAValue
 
-from fuser.dialects.dtypes import ATOMIC_TYPES, F8E4M3, F8E5M2, F32, I8, I32, I64, combines
+from fuser.dialects.dtypes import (
+    ATOMIC_OPS,
+    ATOMIC_TYPES,
+    F8E4M3,
+    F8E5M2,
+    F32,
+    I8,
+    I32,
+    I64,
+    combines,
+)
 from fuser.dialects.fields import DTYPE, EXPR, FLAG, INT, INTS, NUMBER, TEXT, WORD, one_of
 from fuser.dialects.index import Expr
 from fuser.dialects.op import PURE, Op, Operand, Operands, Prop
@@ -225,7 +235,7 @@ class ScatterOp(TensorOp):
     base = Operand("array")
     updates = Operand("array")
     indices = Operands("array")
-    combine = Prop(one_of(("add", "max")), "")
+    combine = Prop(one_of(ATOMIC_OPS), "")
 
     def infer(self) -> Sequence[Attribute]:
         base, updates = array_of(self.base), array_of(self.updates)

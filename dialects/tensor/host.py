@@ -15,7 +15,7 @@ from xdsl.ir import OpTraits, SSAValue
 from xdsl.parser import Parser
 from xdsl.traits import IsolatedFromAbove, NoTerminator
 
-from fuser.dialects.dtypes import ATOMIC_TYPES, BOOL, combines
+from fuser.dialects.dtypes import ATOMIC_OPS, ATOMIC_TYPES, BOOL, combines
 from fuser.dialects.errors import IRError
 from fuser.dialects.fields import EXPRS, INT, INTS, TEXT, Kind, many, one_of
 from fuser.dialects.index import Var, symbol
@@ -112,7 +112,7 @@ class WriteOp(Op):
     value = Operand("array")
     target = Operand("array")
     indices = Operands("array")
-    combine = Prop(one_of(("add", "max")), "")
+    combine = Prop(one_of(ATOMIC_OPS), "")
 
     def verify_(self) -> None:
         value, target = array_of(self.value), array_of(self.target)
