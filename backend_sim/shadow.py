@@ -40,7 +40,11 @@ def distinct(values: Ints) -> Ints:
 
 
 class Trail:
-    """Accesses that do not race with each other. Each cell heads a list of all that it has had."""
+    """The reads, or the atomics, since each cell's last write. Those do not race with each other.
+
+    `latest` has the time of each cell's last such access. The record of a time has the cells, the
+    agents, and each cell's time before that, so the records form a linked list for each cell.
+    """
 
     def __init__(self, size: int, did: str, shared: bool) -> None:
         self.did, self.shared = did, shared
@@ -54,9 +58,10 @@ class Trail:
     def check(
         self, order: Ordering, cells: Ints, stamps: Ints, ordinary: list[Ints] | None = None
     ) -> None:
-        """Checks the access of this moment, whose threads `stamps` already names, against all.
+        """Checks that the present access to `cells` comes after all that the trail has for them.
 
-        The stamps of those that threads made, and not the asynchronous proxy, join `ordinary`.
+        The caller has already put the present access in `stamps`. If `ordinary` is given, it gets
+        the stamps of those earlier accesses that threads made themselves, without TMA or wgmma.
         """
         visited = set(distinct(self.latest[cells]).tolist())
         pending = [-time for time in visited]
@@ -95,8 +100,9 @@ class Trail:
 class Shadow:
     """For each cell of some memory, the time and agent of its last write, and its reads since.
 
-    `cells` are arrays whose last axis runs over `threads`. Every thread that can reach the memory
-    directly is ordered after all ordinary accesses up to the time `settled`.
+    A *stamp* packs a time and an agent into one integer. `cells` are arrays whose last axis runs
+    over `threads`. Every thread that can reach the memory directly is ordered after all ordinary
+    accesses up to the time `settled`.
     """
 
     def __init__(self, order: Ordering, size: int, shared: bool) -> None:

@@ -29,13 +29,19 @@ FORMER_PASSES: dict[str, tuple[str, ...]] = {
     "prefetch-tma": ("pipeline-rings",),
     "circular-buffer": ("form-rings", "pipeline-rings"),
 }
-"""The passes that do the work of each former one; of the first two, `lower-to-kernel` does."""
+"""The passes that do the work of each former one. `lower-to-kernel` does that of the first two."""
 _RING_PASSES = ("form-rings", "pipeline-rings", "lower-rings")
 _NEED_NO_RINGS = ("apply-swizzles", "allocate-shared", "specialize-warps")
 
 
 def with_ring_passes(names: Sequence[str]) -> list[tuple[int, str]]:
-    """Where to add which passes to a list from before there were ring ops, last place first."""
+    """The passes that a list from before there were ring ops lacks, as (position, name).
+
+    `lower-tma` and `circular-buffer` now leave ring ops behind. If the list names no pass for
+    those, they are lowered before the first later pass that cannot take them. If there is no such
+    pass, they are lowered at the end, but only if a former name shows that the list is old.
+    Inserting the pairs one after the other puts the passes in their order.
+    """
     makes_rings = {"lower-tma", "circular-buffer"}.intersection(names)
     if not makes_rings or not set(_RING_PASSES).isdisjoint(names):
         return []

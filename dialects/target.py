@@ -82,7 +82,10 @@ _LIMITS = ("multiprocessors", "shared", "threads")
 
 @irdl_attr_definition
 class TargetAttr(Data[Target]):
-    """`#kernel.target<sm_90, multiprocessors 2>`; a limit left out is the architecture's."""
+    """`#kernel.target<sm_90, multiprocessors 2>`; a limit left out is the architecture's.
+
+    An architecture that `TARGETS` does not list gets the modest limits of sm_89.
+    """
 
     name = "kernel.target"
 

@@ -17,7 +17,12 @@ from fuser.dialects.kernel.hopper import MBarrierArriveOp, MBarrierInitOp, MBarr
 
 
 class MBarrier:
-    """`released` is what all arrivals so far released; `complete`, those of complete phases."""
+    """One mbarrier, whose current phase still lacks `missing` arrivals and `bytes` bytes.
+
+    `released` is the clock of all arrivals so far, and `complete` that of the phases that have
+    ended. `loads` have been issued and have not landed. `observed` says whether some wait has seen
+    the last phase end.
+    """
 
     def __init__(self, wave: Wave, name: str, cell: Ints, count: int, lane: int) -> None:
         self.wave, self.name, self.cell, self.count, self.lane = wave, name, cell, count, lane

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,7 +11,15 @@ from fuser.backend_sim.compiler import Compiler, Step, translate
 from fuser.backend_sim.exits import Visits
 from fuser.backend_sim.lanes import Lanes, Strand, Value
 from fuser.dialects.index import TRUE
-from fuser.dialects.kernel.memory import CopyOp, LoadOp, PackOp, ShiftOp, StoreOp, Transfer
+from fuser.dialects.kernel.memory import (
+    AsyncCopyOp,
+    CopyOp,
+    LoadOp,
+    PackOp,
+    ShiftOp,
+    StoreOp,
+    Transfer,
+)
 from fuser.dialects.scalar_ops import convert
 from fuser.dialects.types import array_of, dtype_of
 
@@ -76,9 +85,9 @@ class Ends:
         )
 
 
-def copier(op: Transfer, compiler: Compiler, mask: int) -> Value:
-    """A function of a strand that makes a masked copy, and gives what the target's `write` does."""
-    ends, width = Ends.of(op, compiler), op.width
+def copier(op: CopyOp | AsyncCopyOp, compiler: Compiler) -> Callable[[Strand], Value]:
+    """A function that makes the copy. It gives the cells that it wrote, unless they are local."""
+    ends, width, mask = Ends.of(op, compiler), op.width, compiler.test(op.mask)
     zero = np.zeros((), dtype_of(op.source).numpy)
     local = array_of(op.source).memory == "local"
 
@@ -96,7 +105,7 @@ def copier(op: Transfer, compiler: Compiler, mask: int) -> Value:
 
 @translate.register
 def _copy(op: CopyOp, compiler: Compiler) -> Step:
-    copy = copier(op, compiler, compiler.test(op.mask))
+    copy = copier(op, compiler)
 
     def step(strand: Strand) -> None:
         copy(strand)

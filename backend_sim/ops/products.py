@@ -1,4 +1,7 @@
-"""Products on the tensor cores, as the table has them. An asynchronous one keeps registers busy."""
+"""Products on the tensor cores, as `dialects/kernel/instructions.py` describes them.
+
+An asynchronous product is computed at once, but its registers stay busy until it is waited for.
+"""
 
 from __future__ import annotations
 
@@ -68,7 +71,8 @@ class TensorCores(dict[int, int]):
 class Tile:
     """The matrix that `lanes` hold in `registers`. `group` counts the commits before its last use.
 
-    The tensor cores write it, or else they only read it, and the registers still have its values.
+    If it `is_written` by the tensor cores, only `matrix` has its values. If they only read it, the
+    registers still have them too.
     """
 
     lanes: slice

@@ -122,7 +122,7 @@ class ProxyFences:
     def _uncovered(
         self, stamps: Ints, issuers: Ints, fences: Sequence[Fence], shared: bool
     ) -> Ints:
-        """Those of `stamps`, which are sorted, that none of `fences` parts from `issuers`."""
+        """Those of `stamps`, which are sorted, that have no fence between them and `issuers`."""
         order = self.wave.order
         for time, fencers, clock in reversed(fences):
             if not len(stamps) or time < time_of(stamps[0]):

@@ -95,7 +95,7 @@ def _wait(op: WaitOp, compiler: Compiler) -> Step:
 @translate.register
 def _async_copy(op: AsyncCopyOp, compiler: Compiler) -> Step:
     """Nothing may touch its target until the wait, which then counts as the thread's own write."""
-    copy, target = copier(op, compiler, compiler.test(op.mask)), compiler.value(op.target)
+    copy, target = copier(op, compiler), compiler.value(op.target)
 
     def step(strand: Strand) -> None:
         wave, lanes, shadow = strand.wave, strand.lanes, strand.slots[target].region.shadow

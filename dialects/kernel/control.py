@@ -208,7 +208,7 @@ class AssertOp(Op):
 class ForOp(Op):
     """Runs its body for each value of `var`, in order.
 
-    A `kind` beyond serial and unroll asks a pass to rewrite the loop; left alone, it is unrolled.
+    Any `kind` but serial and unroll asks a pass to rewrite the loop. If none does, it is unrolled.
     """
 
     name = "kernel.for"

@@ -52,7 +52,10 @@ class Algebra(NamedTuple):
 
 
 class OrderedOp(TensorOp):
-    """Works along `axis` of all its operands together. A block of threads takes a `block` of it."""
+    """Works along `axis` of all its operands together.
+
+    Unless `block` is 0, each block of threads takes that many elements of the axis.
+    """
 
     args = Operands("array")
     axis = Prop(INT)
