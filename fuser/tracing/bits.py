@@ -29,7 +29,9 @@ def _view(x: Tracer, spelling: Any) -> Tracer:
         if not is_equal(place.shape[-1] * old.size % new.size, 0):
             raise ValueError(f"the last axis must hold a multiple of {new.size} bytes")
         strides = (*(ceildiv(stride * old.size, new.size) for stride in strides[:-1]), ONE)
-    return Tracer(View(place, strides, lambda x: _reread(x, new), lambda _, x: _reread(x, old)))
+    view = View(place, strides, lambda x: _reread(x, new), lambda _, x: _reread(x, old))
+    view.reach = place.reach
+    return Tracer(view)
 
 
 def _unsigned(size: int) -> DType:

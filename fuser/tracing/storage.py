@@ -51,7 +51,11 @@ class Place:
 
     storage: Storage
     reach: Place
-    """Itself, unless its position is data. Then this is the fixed place in which it must lie."""
+    """The place that counts as written when this one is updated, which is usually itself.
+
+    It is the place that the view was taken of if the view's position is data, or if the view reads
+    the bytes as another dtype. In both cases `select` could not give the indices of its elements.
+    """
 
     def __init__(self, value: SSAValue, strides: Sequence[Expr]) -> None:
         self.shape, self.dtype = shape_of(value), array_of(value).dtype

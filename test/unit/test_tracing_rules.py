@@ -135,6 +135,16 @@ def test_a_sparse_update_writes_only_its_elements():
     assert "to %cache at(" in text
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int32, np.int16, np.complex64])
+def test_an_update_through_a_view_of_the_bits_reaches_the_argument(dtype):
+    def fn(x):
+        x.view(dtype).real[1] = 3
+
+    ours, theirs = randn(8, 6), randn(8, 6)
+    run(fn, ours), fn(theirs)
+    assert ours.tobytes() == theirs.tobytes()
+
+
 @pytest.mark.parametrize(
     "fn",
     [
