@@ -242,7 +242,10 @@ def _ufunc(ufunc: np.ufunc, *args: Any, out: Sequence[Any] = ()) -> Any:
     if name not in ELEMENTWISE:
         raise TypeError(_WAY_OUT)
     result = ELEMENTWISE[name](*(Pair(x.real, x.imag) for x in operands))
-    return Complex(result.re, result.im) if isinstance(result, Pair) else result
+    if not isinstance(result, Pair):
+        return result
+    # A ufunc gives a scalar where `np.where` has made an array of rank 0.
+    return Complex(result.re, result.im).map(lambda x: x[()] if type(x) is Tracer else x)
 
 
 def _setitem(target: Any, key: Any, value: Any) -> None:

@@ -1,4 +1,9 @@
-"""NumPy functions that are a few calls of others."""
+"""NumPy functions that are a few calls of others.
+
+`np.where` gives an array of rank 0 where most functions give a scalar, so `[()]` converts its
+result. The difference shows: `+=` updates only an array in place, and as an index only a scalar
+gives a view.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +42,7 @@ def _in_loop_type(x: Any) -> Any:
 @implements(np.sinc)
 def _sinc(x: Any) -> Any:
     angle = math.pi * _floats(x)
-    return np.where(angle == 0, 1, np.sin(angle) / angle)
+    return np.where(angle == 0, 1, np.sin(angle) / angle)[()]
 
 
 @implements(np.modf)
@@ -78,14 +83,14 @@ def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
         else:
             passes = (entry <= x) | np.isnan(x)
         count = np.where((probe <= len(table)) & passes, probe, count)
-    return count
+    return count[()]
 
 
 @implements(np.digitize)
 def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
     edges, side = _array(bins), "left" if right else "right"
     falling = len(edges) - _searchsorted(edges[::-1], x, side)
-    return np.where(edges[0] > edges[-1], falling, _searchsorted(edges, x, side))
+    return np.where(edges[0] > edges[-1], falling, _searchsorted(edges, x, side))[()]
 
 
 @implements(np.interp)
@@ -100,7 +105,7 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
     inside = np.where(is_level | (at == xs[i]), ys[i], inside)
     inside = np.where(at == xs[-1], ys[-1], inside)
     inside = np.where(at > xs[-1], ys[-1] if right is None else right, inside)
-    return np.where(at < xs[0], ys[0] if left is None else left, inside)
+    return np.where(at < xs[0], ys[0] if left is None else left, inside)[()]
 
 
 @implements(np.diff)
@@ -192,7 +197,7 @@ def _polyval(p: Any, x: Any) -> Any:
 def _choose(a: Any, choices: Any) -> Any:
     index, choices = _array(a), list(choices)
     current().check_index(index.value, const(len(choices)), wraps=False)
-    return np.select([index == i for i in range(len(choices))], choices, False)
+    return np.select([index == i for i in range(len(choices))], choices, False)[()]
 
 
 @implements(np.putmask)
@@ -269,7 +274,7 @@ def _kron(a: Any, b: Any) -> Any:
     x, y = (v.reshape((1,) * (rank - v.ndim) + v.shape) for v in map(_array, (a, b)))
     pairs = np.expand_dims(x, tuple(range(1, 2 * rank, 2)))
     pairs = pairs * np.expand_dims(y, tuple(range(0, 2 * rank, 2)))
-    return pairs.reshape([m * n for m, n in zip(x.shape, y.shape, strict=True)])
+    return pairs.reshape([m * n for m, n in zip(x.shape, y.shape, strict=True)])[()]
 
 
 def _cumulative(
@@ -331,7 +336,7 @@ def _special(op: str, x: Any) -> Any:
 
 @implements("scipy.special.xlogy")
 def _xlogy(x: Any, y: Any) -> Any:
-    return np.where((x == 0) & ~np.isnan(y), 0, x * np.log(y))
+    return np.where((x == 0) & ~np.isnan(y), 0, x * np.log(y))[()]
 
 
 @implements("scipy.special.ndtr")

@@ -332,11 +332,12 @@ def _round(a: Tracer, decimals: int = 0) -> Any:
 @implements(np.nan_to_num)
 def _nan_to_num(x: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     if x.place.dtype.kind != "f":
-        return x.copy()
+        return x.copy()[()]
     top = float(ml_dtypes.finfo(x.dtype).max)
     result = where(np.isnan(x), nan, x)
     result = where(np.isposinf(x), top if posinf is None else posinf, result)
-    return where(np.isneginf(x), -top if neginf is None else neginf, result)
+    result = where(np.isneginf(x), -top if neginf is None else neginf, result)
+    return result.astype(x.dtype)[()]
 
 
 @implements(np.isclose)

@@ -99,7 +99,7 @@ def _extreme_of_numbers(ufunc: np.ufunc, x: Any, axis: Any, keepdims: bool) -> A
         return ufunc.reduce(x, axis, keepdims=keepdims)
     worst = identity_of(_REDUCERS[ufunc], x.place.dtype)
     best = ufunc.reduce(np.where(np.isnan(x), worst, x), axis, keepdims=keepdims)
-    return np.where(np.isnan(x).all(axis, keepdims=keepdims), math.nan, best)
+    return np.where(np.isnan(x).all(axis, keepdims=keepdims), math.nan, best)[()]
 
 
 def _log_sum_exp(x: Tracer, axis: Any, keepdims: bool) -> Tracer:

@@ -120,6 +120,28 @@ def test_results_keep_their_nest_and_arguments_their_identity():
     assert (result.rest[0] == -x).all()
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        np.nanmax,
+        lambda x: np.sinc(x[0]),
+        lambda x: np.nan_to_num(x[0], nan=np.float64(1)),
+        lambda x: np.searchsorted(np.sort(x), x[0]),
+        lambda x: np.digitize(x[0], [0, 1]),
+        lambda x: np.interp(x[0], [0, 1], [2, 3]),
+        lambda x: np.choose(x.argmax(), x),
+        lambda x: np.exp(x[0] * 1j),
+    ],
+)
+def test_a_result_that_is_a_scalar_is_not_updated_in_place(make):
+    def fn(x):
+        kept = other = make(x)
+        other += 1
+        return kept.real
+
+    np.testing.assert_allclose(run(fn, randn(3)), fn(randn(3)), rtol=1e-5, strict=True)
+
+
 def test_only_a_constant_with_information_takes_memory():
     def fn(x):
         return x * np.ones((4, 6)) + np.arange(6) + np.tile(TABLE, (4, 1)) * TABLE[None]
