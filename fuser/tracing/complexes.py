@@ -175,8 +175,13 @@ def _cast(part: Any, dtype: Any) -> Any:
     return part if part.dtype == dtype else part.astype(dtype)
 
 
+def _real_dtype(dtype: Any) -> np.dtype[Any]:
+    """The dtype of the `.real` of an array of this dtype."""
+    return np.empty(0, dtype).real.dtype
+
+
 def _part_dtype(*operands: Any) -> np.dtype[Any]:
-    """That of the parts of what NumPy would promote these to."""
+    """The dtype of each part of the complex type to which NumPy would promote these operands."""
 
     def sample(x: Any) -> Any:
         if isinstance(x, Number):
@@ -188,7 +193,7 @@ def _part_dtype(*operands: Any) -> np.dtype[Any]:
         dtype = x.dtype if isinstance(x, Tracer | Complex | Masked) else np.asarray(x).dtype
         return dtype if dtype.kind in "biufc" else np.float32
 
-    return np.finfo(np.result_type(*map(sample, operands), 1j)).dtype
+    return _real_dtype(np.result_type(*map(sample, operands), 1j))
 
 
 def _is_real(x: Any) -> bool:
@@ -257,8 +262,8 @@ def _setitem(target: Any, key: Any, value: Any) -> None:
 
 def _astype(x: Any, dtype: Any, copy: bool = True) -> Any:
     if is_complex(dtype):
-        converted = as_complex(x, np.finfo(np.dtype(dtype)).dtype)
-        return converted.copy() if copy else converted
+        converted = as_complex(x, _real_dtype(dtype))
+        return converted.copy() if copy or _is_real(x) else converted
     return x != 0 if np.dtype(dtype) == bool else x.real.astype(dtype)
 
 
@@ -266,7 +271,7 @@ def _array(a: Any, dtype: Any = None, *, copy: bool | None = True) -> Any:
     if isinstance(a, tuple | list):
         a = np.stack([_array(x) if is_complex(x) else as_tracer(x) for x in a])
     whole = as_complex(a)
-    return _astype(whole, whole.dtype if dtype is None else dtype, bool(copy))
+    return _astype(whole, whole.dtype if dtype is None else dtype, bool(copy) or _is_real(a))
 
 
 def _ravel(a: Any, order: str = "C") -> Any:
@@ -278,14 +283,14 @@ def _ravel(a: Any, order: str = "C") -> Any:
 
 def _view(x: Any, dtype: Any) -> Complex:
     """Pairs of neighbours along the last axis of a real array, as complex numbers."""
-    parts = x.view(np.finfo(np.dtype(dtype)).dtype)
+    parts = x.view(_real_dtype(dtype))
     if not parts.ndim or not parts.place.is_dense(-1) or parts.shape[-1] % 2:
         raise ValueError("the last axis must be contiguous, and hold whole pairs")
     return from_parts(parts.reshape(*parts.shape[:-1], parts.shape[-1] // 2, 2))
 
 
 def _filled(value: Any, shape: Any, dtype: Any = None) -> Any:
-    part = _part_dtype(value) if dtype is None else np.finfo(np.dtype(dtype)).dtype
+    part = _part_dtype(value) if dtype is None else _real_dtype(dtype)
     filled = as_complex(value, part).map(lambda x: full(shape, x))
     return filled if dtype is None or is_complex(dtype) else filled.real
 

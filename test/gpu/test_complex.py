@@ -43,7 +43,17 @@ def updated(z, x):
     return (out,)
 
 
-@pytest.mark.parametrize("fn", [arithmetic, from_reals, moved_and_reduced, products, updated])
+def converted(z, x):
+    """A real array that becomes complex is a new array, even if no copy is asked for."""
+    first, second = np.asarray(x, np.complex64), x.astype(np.complex64, copy=False)
+    first += 1
+    second *= 2
+    return first, second, x + 0, np.ones_like(z, np.int32)
+
+
+@pytest.mark.parametrize(
+    "fn", [arithmetic, from_reals, moved_and_reduced, products, updated, converted]
+)
 def test_numpy(fn):
     z, x = complexes(3, 4), complexes(4, 3).real.T.copy()
     ours, theirs = z.copy(), z.copy()
