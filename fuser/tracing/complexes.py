@@ -18,13 +18,14 @@ from fuser.tracing.masked import Masked
 from fuser.tracing.numbers import Number
 from fuser.tracing.pairs import ELEMENTWISE, Pair
 from fuser.tracing.promotion import as_tracer, is_weak
-from fuser.tracing.session import current, refusal
+from fuser.tracing.session import refusal
 from fuser.tracing.stand_in import (
     IMPLEMENTATIONS,
     UNKNOWN,
     StandIn,
     call,
     has_deferred,
+    implements,
     is_complex,
     name_of,
 )
@@ -83,6 +84,9 @@ class Complex(StandIn):
 
     def map(self, function: Callable[[Any], Any]) -> Complex:
         return Complex(function(self.real), function(self.imag))
+
+    def is_row_major(self) -> bool:
+        return bool(self.real.is_row_major())
 
     def stacked(self) -> Any:
         return np.stack([self.real, self.imag], -1).copy()
@@ -375,20 +379,17 @@ def _part_by_part(function: Callable[[Any], Any], data: Any) -> Any:
     return map_leaves(lambda part: Complex(part, next(imaginary)), real)
 
 
-def trace_call(key: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+@implements(complex)
+def _call(key: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Traces a call of which an operand, or the dtype, is complex."""
-    with current().operation(name):
-        if key in _OWN:
-            return _OWN[key](*args, **kwargs)
-        if key in _PRODUCTS:
-            return _multiplied(lambda a, b: key(a, b, *args[2:], **kwargs), *args[:2])
-        if key is np.where and len(args) == 3 and _is_real(args[0]):
-            return _part_by_part(lambda choices: np.where(args[0], *choices), args[1:])
-        more = [*args[_MOST_POSITIONAL.get(key, len(args)) :], *map(kwargs.get, _NOT_LINEAR)]
-        is_linear = key in _LINEAR and all(x is None for x in more)
-        if is_linear and args and not is_complex(leaves((args[1:], kwargs))):
-            return _part_by_part(lambda part: key(part, *args[1:], **kwargs), args[0])
-        raise TypeError(_WAY_OUT if key in IMPLEMENTATIONS else f"it {UNKNOWN}")
-
-
-IMPLEMENTATIONS[complex] = trace_call
+    if key in _OWN:
+        return _OWN[key](*args, **kwargs)
+    if key in _PRODUCTS:
+        return _multiplied(lambda a, b: key(a, b, *args[2:], **kwargs), *args[:2])
+    if key is np.where and len(args) == 3 and _is_real(args[0]):
+        return _part_by_part(lambda choices: np.where(args[0], *choices), args[1:])
+    more = [*args[_MOST_POSITIONAL.get(key, len(args)) :], *map(kwargs.get, _NOT_LINEAR)]
+    is_linear = key in _LINEAR and all(x is None for x in more)
+    if is_linear and args and not is_complex(leaves((args[1:], kwargs))):
+        return _part_by_part(lambda part: key(part, *args[1:], **kwargs), args[0])
+    raise TypeError(_WAY_OUT if key in IMPLEMENTATIONS else f"it {UNKNOWN}")

@@ -74,14 +74,15 @@ def name_of(ufunc: np.ufunc, method: str) -> str:
 def call(key: object, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Traces a call of the function that is registered under `key`. Errors call it `name`."""
     args, kwargs = resolved((args, dict(kwargs)))
-    if any(map(is_complex, leaves((args, kwargs)))):
-        return IMPLEMENTATIONS[complex](key, name, args, kwargs)
-    if key not in IMPLEMENTATIONS:
+    has_complex = any(map(is_complex, leaves((args, kwargs))))
+    if key not in IMPLEMENTATIONS and not has_complex:
         if key in _SHAPED_BY_DATA:
             raise refusal(f"{name}: the shape would depend on the data; mask with np.where instead")
         raise refusal(f"{name} {UNKNOWN}")
     row_major = all(x.is_row_major() for x in leaves(args) if isinstance(x, StandIn))
     with current().operation(name, row_major):
+        if has_complex:
+            return IMPLEMENTATIONS[complex](key, args, kwargs)
         return IMPLEMENTATIONS[key](*args, **kwargs)
 
 
@@ -127,6 +128,7 @@ class StandIn:
     """Whether it handles a ufunc in which it meets a plain tracer."""
 
     def is_row_major(self) -> bool:
+        """Whether it leaves NumPy no reason to give a result another layout than row-major."""
         return True
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:

@@ -40,6 +40,12 @@ def update_uncertain_reshape(x):
     y.sum()
 
 
+def update_uncertain_complex_reshape(x):
+    z = (x * 1j).T + 1
+    z.reshape(-1)[0] = 0
+    z.sum()
+
+
 @pytest.mark.parametrize(
     ("fn", "words"),
     [
@@ -79,6 +85,7 @@ def update_uncertain_reshape(x):
         (accumulate_in_zeros, "is a constant"),
         (update_broadcast, "read-only"),
         (update_uncertain_reshape, r"call .copy\(\) before the reshape"),
+        (update_uncertain_complex_reshape, r"call .copy\(\) before the reshape"),
     ],
 )
 def test_a_refusal_has_the_line_and_a_way_out(fn, words):
