@@ -360,6 +360,8 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     x = as_tracer(a).ravel() if axis is None else as_tracer(a)
     if mode not in ("raise", "clip", "wrap"):
         raise ValueError("the mode must be raise, clip or wrap")
+    if any(getattr(i, "dtype", type(i)) == np.dtype(bool) for i in leaves(indices)):
+        indices = as_tracer(indices).astype(np.int64)  # To `take`, booleans are not a mask.
     if mode != "raise":
         n: Any = x.shape[axis or 0]
         wide = as_tracer(indices).astype(np.int64)

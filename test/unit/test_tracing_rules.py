@@ -149,6 +149,18 @@ def test_a_result_that_is_a_scalar_is_not_updated_in_place(make):
     np.testing.assert_allclose(run(fn, randn(3)), fn(randn(3)), rtol=1e-5, strict=True)
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: np.take(x, [True, False, True]),
+        lambda x: np.take(x, x > 0),
+        lambda x: np.isclose(x, [0, 1, 2], atol=1),
+    ],
+)
+def test_operands_are_converted_as_in_numpy(fn):
+    np.testing.assert_array_equal(run(fn, randn(3)), fn(randn(3)), strict=True)
+
+
 def test_only_a_constant_with_information_takes_memory():
     def fn(x):
         return x * np.ones((4, 6)) + np.arange(6) + np.tile(TABLE, (4, 1)) * TABLE[None]
@@ -247,4 +259,5 @@ def test_ops_work_outside_a_trace():
     assert_close(ops.sigmoid(x) * ops.rsqrt(4.0), 0.5 / (1 + np.exp(-x)))
     assert_close(ops.erfinv(ops.erf(x / 4)), x / 4)
     assert ops.take(x, [-1, 5]).tolist() == [x[-1], 0]
+    assert ops.zeros(2, None).dtype == np.float64
     assert fuser.tag(x, "x") is x
