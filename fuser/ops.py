@@ -196,7 +196,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None) -> Any:
 
 def zeros(shape: Any, dtype: Any = np.float64) -> Any:
     """`np.zeros`, which needs no new compilation when a size changes."""
-    return full(shape, 0, np.dtype(dtype))
+    return full(shape, 0, np.float64 if dtype is None else dtype)
 
 
 def tag(value: Any, name: str) -> Any:

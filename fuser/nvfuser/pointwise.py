@@ -43,6 +43,11 @@ def _divide(a: Any, b: Any) -> Any:
     return a / b if a.place.dtype.kind == "f" else Tracer(apply("truncdiv", a.value, b.value))
 
 
+def _divide_up(a: Any, b: Any) -> Any:
+    """The quotient, rounded up. An unsigned integer would wrap around if it were negated."""
+    return a // b + (a % b != 0) if a.dtype.kind == "u" else -(-a // b)
+
+
 def _shift_in_zeros(a: Any, b: Any) -> Any:
     unsigned = f"u{a.itemsize}"
     return (a.astype(unsigned) >> b.astype(unsigned)).astype(a.dtype)
@@ -98,7 +103,7 @@ _FAMILIES: dict[tuple[int, Rule], dict[str, Function]] = {
     (2, _integral): {
         **_numpy("bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift gcd"),
         "mod": np.fmod,
-        "ceildiv": lambda a, b: -(-a // b),
+        "ceildiv": _divide_up,
         "logical_right_shift": _shift_in_zeros,
     },
     (3, _floating): {"lerp": _lerp},

@@ -43,6 +43,13 @@ def test_complex_arithmetic_mixes_with_reals():
         run(lambda ops, z: ops.floor(z), z)
 
 
+def test_unsigned_integers_are_divided_upwards():
+    x = torch.tensor([0, 7, 8, 2**64 - 1], dtype=torch.uint64).to(DEVICE)
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.ceildiv(fd.from_pytorch(x), 2))
+    assert fd.execute([x])[0].cpu().tolist() == [0, 4, 4, 2**63]
+
+
 def test_topk_and_argsort():
     x = rand(9, 5)
     got = run(lambda ops, x: (*ops.topk(x, 3, 0, False), ops.argsort(x, 1, True)), x)
