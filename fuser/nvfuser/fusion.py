@@ -147,7 +147,8 @@ class Fusion:
     def work_out_sizes(self, *scalars: Any) -> list[Any]:
         """Traces `computed_sizes` as a function of the scalar inputs."""
         given = [value for value in self.inputs() if value.is_scalar()]
-        traced = self._constants() | dict(zip(given, scalars, strict=True))
+        traced = self._constants()
+        traced.update((value, _joined(value, x)) for value, x in zip(given, scalars, strict=True))
         for statement in self.scalar_statements:
             traced[statement.results] = statement.run(traced.__getitem__, None, 0)
         return [cast(np.rint(cast(traced[size], F64)), I64) for size in self.computed_sizes]
@@ -211,9 +212,8 @@ class Fusion:
                 x.pin = pin
             return x
 
-        for position, (defined, x) in enumerate(zip(self.arguments, arguments, strict=False)):
-            if defined.value.is_complex:
-                x = Pair(x[..., 0], x[..., 1]) if defined.value.is_tensor() else Pair(*x)
+        for position, (defined, given) in enumerate(zip(self.arguments, arguments, strict=False)):
+            x = _joined(defined.value, given)
             if defined.value.is_tensor():
                 _check_tensor(position, x.re if isinstance(x, Pair) else x, defined)
             define(defined.value, x)
@@ -247,6 +247,13 @@ class Fusion:
             with traced_at("add_output", line):
                 target.assign(conform(x.value, target.place.shape))
         return tuple(results)
+
+
+def _joined(value: Value, x: Any) -> Any:
+    """What the ops get for an input. A complex one is passed as its real and imaginary parts."""
+    if not value.is_complex:
+        return x
+    return Pair(x[..., 0], x[..., 1]) if value.is_tensor() else Pair(*x)
 
 
 def _check_tensor(position: int, x: Any, defined: Input) -> None:

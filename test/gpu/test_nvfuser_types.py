@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.pytorch import DEVICE, rand
 
-from fuser.nvfuser import FusionDefinition
+from fuser.nvfuser import DataType, FusionDefinition
 
 
 def run(build, *tensors):
@@ -41,6 +41,14 @@ def test_complex_arithmetic_mixes_with_reals():
     torch.testing.assert_close(run(build, z, w, x), want)
     with pytest.raises(RuntimeError, match="does not take complex numbers"):
         run(lambda ops, z: ops.floor(z), z)
+
+
+def test_a_complex_scalar_may_stand_beside_a_computed_size():
+    with FusionDefinition() as fd:
+        z, share = fd.define_scalar(dtype=DataType.ComplexDouble), fd.define_scalar()
+        length = fd.ops.cast(share, DataType.Int)
+        fd.add_output(fd.ops.full([length], fd.ops.neg(z), DataType.ComplexFloat))
+    assert fd.execute([1 + 2j, 2.5])[0].tolist() == [-1 - 2j] * 2
 
 
 def test_unsigned_integers_are_divided_upwards():
