@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fuser import tag
-from fuser.dialects.dtypes import F64, I64
+from fuser.dialects.dtypes import BOOL, F64, I64
 from fuser.jitting.function import Jitted, jit
 from fuser.jitting.lowered import Lowered
 from fuser.nvfuser import pointwise, products, scripts
@@ -167,24 +167,36 @@ class Fusion:
             return None
         return self.inputs().index(source), list(shape)
 
-    @property
-    def computed(self) -> list[Output]:
-        """The outputs that the traced function returns."""
-        return [x for x in self.results if x.target is None and self.alias_of(x) is None]
-
     def _constants(self) -> dict[Value, Any]:
         return {x: x.constant for x in self.record.values if x.constant is not None}
 
     def _tagged(self) -> list[Value]:
-        """The tensors that the schedule names, less inputs and outputs, which need no tag."""
-        ends = {*self.inputs(), *self.outputs()}
-        return [x for x in self.record.values if x in self.record.plan.named and x not in ends]
+        """The real values that the schedule names, less those that are stages without a tag."""
+        named = self.record.plan.named - {*self.inputs(), *self._written()}
+        return [x for x in self.record.values if x in named and not x.is_complex]
+
+    def _written(self) -> list[Value]:
+        """The kernel's outputs in its own order: the results, then each input's new value."""
+        returned = [x.value for x in self.results if x.target is None and not self.alias_of(x)]
+        return returned + [x.value for y in self.inputs() for x in self.results if x.target is y]
+
+    def _passed(self) -> list[Value]:
+        """The input behind each argument of a kernel that is scheduled by hand.
+
+        A Python int or bool is a constant in such a kernel, and a complex scalar is two numbers.
+        """
+        passed: list[Value] = []
+        for value in self.inputs():
+            if value.is_tensor():
+                passed.append(value)
+            elif value.element not in (I64, BOOL):
+                passed += [value] * (2 if value.is_complex else 1)
+        return passed
 
     def _schedule(self, schedule: Schedule) -> None:
-        tensors = [value for value in self.inputs() if value.is_tensor()]
-        stages: Stages = dict(zip(tensors, schedule.inputs, strict=False))
-        written = [*self.computed, *(x for x in self.results if x.target)]
-        stages.update(zip((x.value for x in written), schedule.outputs, strict=False))
+        inputs = zip(self._passed(), schedule.inputs, strict=False)
+        stages = Stages((value, stage) for value, stage in inputs if value.is_tensor())
+        stages.update(zip(self._written(), schedule.outputs, strict=False))
         stages.update({value: schedule[repr(value)] for value in self._tagged()})
         self.record.plan.apply(schedule, stages)
 

@@ -6,6 +6,7 @@ A tensor that the calls name becomes a stage. Any other is computed inside its c
 from __future__ import annotations
 
 import enum
+import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from fuser.dialects.errors import ScheduleError
 from fuser.dialects.iterdomain.stages import BLOCK_KINDS
 from fuser.dialects.kernel.hopper import CHUNK
 from fuser.nvfuser.errors import DefinitionError, MissingOpError
+from fuser.passes.iterdomain import checks
 from fuser.passes.iterdomain.schedule import Schedule
 from fuser.passes.iterdomain.stage import Stage
 from fuser.tracing.session import where
@@ -48,7 +50,13 @@ class LoadStoreOpType(enum.Enum):
     tma = "tma"
 
 
-Stages = dict["Schedulable", Stage]
+class Stages(dict["Schedulable", Stage]):
+    """The stage of each tensor that a schedule may name."""
+
+    def __missing__(self, tensor: Schedulable) -> Stage:
+        raise ScheduleError(f"{tensor!r} has no stage; only a real tensor can be scheduled")
+
+
 Step = Callable[[Schedule, Stages], object]
 
 
@@ -64,7 +72,7 @@ class Plan:
     def add(self, step: Step, *tensors: Schedulable) -> None:
         for tensor in tensors:
             if not isinstance(tensor, Schedulable) or tensor.plan is not self:
-                raise DefinitionError(f"{tensor!r} is no tensor of this definition", where())
+                raise DefinitionError(f"{tensor!r} is not a tensor of this definition", where())
         self.steps.append((step, where()))
         self.named.update(tensors)
 
@@ -171,9 +179,10 @@ class Schedulable:
         """The merged axis takes the place of whichever of the two comes first."""
 
         def merge(stage: Stage) -> None:
-            order = list(range(len(stage.loops)))
-            outer, inner = order[axis_o], order[axis_o + 1 if axis_i is None else axis_i]
-            rest, at = [n for n in order if n not in (outer, inner)], min(outer, inner)
+            outer = checks.position(stage, axis_o)
+            inner = checks.position(stage, axis_o + 1 if axis_i is None else axis_i)
+            rest = [n for n in range(len(stage.loops)) if n not in (outer, inner)]
+            at = min(outer, inner)
             stage.reorder([*rest[:at], outer, inner, *rest[at:]]).merge(at)
 
         return self._transform(merge)
@@ -183,8 +192,8 @@ class Schedulable:
         moves = dict(old2new) if isinstance(old2new, Mapping) else dict(enumerate(old2new))
 
         def reorder(stage: Stage) -> None:
-            axes = range(len(stage.loops))
-            placed = {axes[new]: axes[old] for old, new in moves.items()}
+            axes, place = range(len(stage.loops)), functools.partial(checks.position, stage)
+            placed = {place(new): place(old) for old, new in moves.items()}
             rest = (axis for axis in axes if axis not in placed.values())
             stage.reorder([placed[at] if at in placed else next(rest) for at in axes])
 
@@ -195,7 +204,9 @@ class Schedulable:
 
         def swizzle(stage: Stage) -> None:
             if stage.via == "tma":
-                stage.set_layout([], swizzle=CHUNK * stage.loops[y].extent.hi)
+                stage.set_layout(
+                    [], swizzle=CHUNK * stage.loops[checks.position(stage, y)].extent.hi
+                )
             else:
                 stage.swizzle(x, y)
 

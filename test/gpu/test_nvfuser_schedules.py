@@ -70,12 +70,46 @@ def test_threads_beyond_a_tile_fetch_nothing():
     assert torch.equal(fd.manual_execute([x])[0], -x)
 
 
-def test_a_mistake_in_a_schedule_names_its_line():
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda y, scale: y.split(3, 2),
+        lambda y, scale: y.merge(0),
+        lambda y, scale: y.reorder({0: 3}),
+        lambda y, scale: scale.split(0, 2),
+    ],
+)
+def test_a_mistake_in_a_schedule_names_its_line(mistake):
     with FusionDefinition() as fd:
-        fd.add_output(y := fd.ops.neg(fd.define_tensor([-1])))
-        y.split(3, 2)
-    with pytest.raises(RuntimeError, match=r"test_nvfuser_schedules\.py:\d+: stage"):
-        fd.manual_execute([rand(4)])
+        fd.add_output(y := fd.ops.mul(fd.define_tensor([-1]), scale := fd.define_scalar()))
+        mistake(y, scale)
+    with pytest.raises(RuntimeError, match=r"test_nvfuser_schedules\.py:\d+: .* has no "):
+        fd.manual_execute([rand(4), 2.0])
+
+
+def test_a_schedule_reaches_the_tensors_that_it_names():
+    """Here scalars come before the tensors, and the inputs are updated in the opposite order."""
+    x, y = rand(8), rand(6)
+    with FusionDefinition() as fd:
+        count, scale = fd.define_scalar(dtype=DataType.Int), fd.define_scalar()
+        first, second = fd.from_pytorch(x, True), fd.from_pytorch(y, True)
+        fd.add_output(scaled := fd.ops.mul(second, scale), second)
+        fd.add_output(fd.ops.add(first, count), first)
+        first.cache_after().split(0, 4)
+        scaled.split(0, 3)
+    stages = fd.fusion.print_math()
+    assert "split i by 4" in stages and "split j by 3" in stages
+    fd.manual_execute([2, 0.5, x, y])
+    torch.testing.assert_close((x, y), (rand(8) + 2, rand(6) * 0.5))
+
+
+def test_a_returned_reshape_of_an_input_can_be_scheduled():
+    with FusionDefinition() as fd:
+        fd.add_output(rows := fd.ops.reshape(fd.define_tensor([8]), [2, 4]))
+        fd.add_output(fd.ops.neg(rows))
+        rows.split(1, 2)
+    x = rand(8)
+    torch.testing.assert_close(fd.manual_execute([x]), [x.view(2, 4), -x.view(2, 4)])
 
 
 def test_a_kind_of_scheduler_can_be_asked_for():
