@@ -13,7 +13,7 @@ import torch
 from fuser.dialects import dtypes
 from fuser.dialects.dtypes import BY_NUMPY, F32, F64, I64, DType
 from fuser.nvfuser.errors import DefinitionError
-from fuser.runtime.libraries.torch import FROM_TORCH
+from fuser.runtime.libraries.torch import FROM_TORCH, LIBRARY
 from fuser.tracing.numbers import DTYPES, Number
 from fuser.tracing.promotion import as_value
 from fuser.tracing.session import where
@@ -68,6 +68,11 @@ def torch_dtype_to_nvfuser_dtype(dtype: Any) -> DataType:
     if found is None or found not in {member.value for member in DataType}:
         raise DefinitionError(f"{dtype} is not supported; {_OTHER_TYPES}", where())
     return DataType(found)
+
+
+def as_real(tensor: Any) -> Any:
+    """A real tensor as it is, and a complex one with a last axis for its two parts."""
+    return LIBRARY.parts(tensor) if tensor.is_complex() else tensor
 
 
 def dtype_of(x: Any) -> DType:

@@ -15,12 +15,12 @@ from fuser.dialects.errors import ArgumentError, FuserError
 from fuser.jitting.function import Jitted, jit
 from fuser.jitting.lowered import Lowered
 from fuser.nvfuser import profiler
-from fuser.nvfuser.dtypes import DataType
+from fuser.nvfuser.dtypes import DataType, as_real
 from fuser.nvfuser.errors import DefinitionError, ExecutorError, InputError
 from fuser.nvfuser.fusion import Fusion
 from fuser.nvfuser.record import Value, number
 from fuser.nvfuser.schedule import SchedulerType
-from fuser.runtime.libraries import library_named
+from fuser.runtime.libraries.torch import LIBRARY
 from fuser.tracing import leaves
 from fuser.tracing.session import where
 
@@ -76,7 +76,7 @@ class Executor:
                 x = given[position]
                 outputs.append(x if shape is None else x.reshape(shape).contiguous())
                 continue
-            x = library_named("torch").joined(next(results)) if is_complex else next(results)
+            x = LIBRARY.joined(next(results)) if is_complex else next(results)
             outputs.append(x.permute(order) if order else x)
         if active := profiler.ACTIVE.get():
             active.record(id(self.fusion), function, given, outputs, self._by_hand)
@@ -100,7 +100,7 @@ class Executor:
                 kinds = f"as {defined.value.dtype()!r}, and is of {x.dtype}"
                 raise InputError(f"input {position} is defined {kinds}", where())
             else:
-                given[position] = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+                given[position] = as_real(x)
                 if not defined.is_cpu and (place is None or x.is_cuda):
                     place = x.device
         if self._sizes is not None:

@@ -21,7 +21,7 @@ from fuser.nvfuser.errors import InputError
 from fuser.nvfuser.record import Record, Statement, Value, traced_at
 from fuser.nvfuser.scheduling import Stages
 from fuser.passes.iterdomain.schedule import Schedule
-from fuser.runtime.libraries.torch import FROM_TORCH
+from fuser.runtime.libraries.torch import TO_TORCH
 from fuser.tracing import leaves
 from fuser.tracing.pairs import Pair
 from fuser.tracing.session import conform, spell, where
@@ -89,13 +89,12 @@ class Fusion:
         return self._lowered().cuda
 
     def _lowered(self) -> Lowered:
-        by_dtype = {dtype: kind for kind, dtype in FROM_TORCH.items()}
         samples: list[Any] = []
         for argument in self.arguments:
             value = argument.value
             shape = [_SAMPLE_SIZE if size < 0 else size for size in argument.shape]
             parts = [2] * value.is_complex
-            tensor = torch.empty([*shape, *parts], dtype=by_dtype[value.element])
+            tensor = torch.empty([*shape, *parts], dtype=TO_TORCH[value.element])
             samples.append(tensor if value.is_tensor() else torch.ones_like(tensor).tolist())
         samples += [1] * len(self.computed_sizes) + [torch.zeros(1, dtype=torch.int64)]
         return self.jitted(by_hand=not self.is_automatic).lower(*samples)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fuser.dialects.dtypes import DType
+from fuser.nvfuser.dtypes import as_real
 from fuser.nvfuser.errors import InputError
 from fuser.runtime.accuracy import mismatch, tolerance
 from fuser.runtime.libraries.torch import FROM_TORCH, LIBRARY
@@ -17,6 +18,7 @@ from fuser.tracing.session import where
 MOST_COMPARED = 1 << 20
 """Of a larger output, only about this many elements are copied to the host and judged there."""
 SAMPLE = 1 << 16
+"""How many elements of such an output are drawn to estimate their typical size."""
 
 
 def compare(
@@ -26,13 +28,13 @@ def compare(
     if len(outputs) != len(references):
         counts = f"{len(outputs)} outputs, and {len(references)} references"
         raise InputError(f"there are {counts}", where())
-    tensors = [_real(x) for x in inputs if isinstance(x, torch.Tensor)]
+    tensors = [as_real(x) for x in inputs if isinstance(x, torch.Tensor)]
     dtypes = [*made, *(FROM_TORCH[x.dtype] for x in tensors)]
     through = max((t.numpy for t in dtypes if t.kind == "f"), key=tolerance, default=None)
     terms = max((n for x in tensors for n in x.shape), default=1)
     for position, (output, reference) in enumerate(zip(outputs, references, strict=True)):
         per_output = max((x.numel() // max(output.numel(), 1) for x in tensors), default=1)
-        got, wanted = _real(output), _real(torch.as_tensor(reference))
+        got, wanted = as_real(output), as_real(torch.as_tensor(reference))
         scale = 0.0
         if got.numel() > MOST_COMPARED and got.shape == wanted.shape:
             scale = _typical_size(wanted)
@@ -40,10 +42,6 @@ def compare(
         arrays, reduction = map(LIBRARY.to_numpy, (got, wanted)), max(terms, per_output)
         if problem := mismatch(*arrays, reduction=reduction, through=through, scale=scale):
             raise InputError(f"output {position}: {problem}", where())
-
-
-def _real(x: Any) -> Any:
-    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 
 
 def _typical_size(reference: Any) -> float:
