@@ -18,13 +18,12 @@ from fuser.tracing.elementwise import apply
 from fuser.tracing.masked import Masked
 from fuser.tracing.numbers import Number, as_shape, checked_shape
 from fuser.tracing.promotion import (
-    as_operand,
+    as_float,
     as_tracer,
     as_value,
     as_word,
     common_dtype,
     dtype_from,
-    loop_dtypes,
 )
 from fuser.tracing.session import ACTIVE, builder, conform, spell
 from fuser.tracing.stand_in import call, implements
@@ -60,8 +59,7 @@ def _op(build: Callable[_Parameters, Any]) -> Callable[_Parameters, Any]:
 def _of_floats(op: str, x: Any) -> Any:
     if isinstance(x, Masked):
         return Masked(_of_floats(op, x.whole), x.mask)
-    operand = as_operand(x)
-    return Tracer(apply(op, as_value(operand, loop_dtypes(np.exp, [operand], None)[0])))
+    return Tracer(apply(op, as_float(x)))
 
 
 @_op

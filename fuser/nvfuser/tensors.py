@@ -332,7 +332,7 @@ def argsort(arg: Any, dim: int, descending: bool = False, stable: bool = False) 
     """It is always stable."""
     if not arg.ndim:
         return argsort(arg[None], dim)[0]
-    return Tracer(selection.argsort(builder(), *ordering.along(arg, dim), descending))
+    return Tracer(selection.argsort(builder(), *ordering.sortable(arg, dim), descending))
 
 
 @op

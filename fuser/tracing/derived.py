@@ -18,7 +18,7 @@ from fuser.dialects.index import const
 from fuser.tracing.creation import arange, full
 from fuser.tracing.elementwise import apply
 from fuser.tracing.numbers import as_expr
-from fuser.tracing.promotion import as_operand, as_tracer, as_value, loop_dtypes
+from fuser.tracing.promotion import as_float, as_operand, as_tracer
 from fuser.tracing.session import current
 from fuser.tracing.shapes import along, for_each
 from fuser.tracing.stand_in import IMPLEMENTATIONS, implements
@@ -26,28 +26,19 @@ from fuser.tracing.tracer import Tracer
 
 
 def _array(x: Any) -> Any:
+    """`as_tracer`, typed so that the type checker lets NumPy's functions take the result."""
     return as_tracer(x)
-
-
-def _floats(x: Any) -> Any:
-    """Integers as float64, and floats as they are."""
-    return _array(x) * 1.0
-
-
-def _in_loop_type(x: Any) -> Any:
-    """In the narrowest float that holds it, as a ufunc on floats takes it."""
-    return Tracer(as_value(x, loop_dtypes(np.exp, [as_operand(x)], None)[0]))
 
 
 @implements(np.sinc)
 def _sinc(x: Any) -> Any:
-    angle = math.pi * _floats(x)
+    angle = math.pi * (_array(x) * 1.0)
     return np.where(angle == 0, 1, np.sin(angle) / angle)[()]
 
 
 @implements(np.modf)
 def _modf(x: Any) -> Any:
-    x = _in_loop_type(x)
+    x = Tracer(as_float(x))
     whole = np.trunc(x)
     return np.copysign(np.where(np.isinf(x), 0, x - whole), x), whole
 
@@ -55,7 +46,7 @@ def _modf(x: Any) -> Any:
 @implements(np.ldexp)
 def _ldexp(x: Any, exponent: Any) -> Any:
     """In three steps, since the power of two may overflow where the product does not."""
-    x, rest = _in_loop_type(x), np.clip(_array(exponent).astype(np.int64), -3000, 3000)
+    x, rest = Tracer(as_float(x)), np.clip(_array(exponent).astype(np.int64), -3000, 3000)
     result = x.astype(np.float64)
     for steps in (3, 2, 1):
         result, rest = result * np.exp2(rest // steps), rest - rest // steps

@@ -46,7 +46,7 @@ from fuser.tracing.session import (
     is_less,
     pin,
 )
-from fuser.tracing.shapes import along
+from fuser.tracing.shapes import along, with_axis
 from fuser.tracing.stand_in import StandIn, implements
 from fuser.tracing.storage import Place, Storage, unknown_strides
 from fuser.tracing.tracer import Tracer
@@ -357,16 +357,16 @@ def _collect_sorted(reducer: str, found: _Selection, updates: SSAValue) -> SSAVa
 
 @implements(np.take)
 def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Any:
-    x = as_tracer(a).ravel() if axis is None else as_tracer(a)
+    x, at = with_axis(a, axis)
     if mode not in ("raise", "clip", "wrap"):
         raise ValueError("the mode must be raise, clip or wrap")
     if any(getattr(i, "dtype", type(i)) == np.dtype(bool) for i in leaves(indices)):
         indices = as_tracer(indices).astype(np.int64)  # To `take`, booleans are not a mask.
     if mode != "raise":
-        n: Any = x.shape[axis or 0]
+        n: Any = x.shape[at]
         wide = as_tracer(indices).astype(np.int64)
         indices = np.clip(wide, 0, n - 1) if mode == "clip" else wide % n
-    return Tracer(along(x, axis or 0, indices).value)
+    return Tracer(along(x, at, indices).value)
 
 
 def _key_along(x: Tracer, indices: Any, axis: int) -> tuple[Any, ...]:
@@ -381,8 +381,8 @@ def _key_along(x: Tracer, indices: Any, axis: int) -> tuple[Any, ...]:
 
 @implements(np.take_along_axis)
 def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
-    x = as_tracer(arr).ravel() if axis is None else as_tracer(arr)
-    return _getitem(x, _key_along(x, indices, axis or 0))
+    x, at = with_axis(arr, axis)
+    return _getitem(x, _key_along(x, indices, at))
 
 
 @implements(np.put_along_axis)

@@ -80,9 +80,8 @@ class Number(StandIn):
             if python is operator.pow:  # Its operands decide if it is an int, a float or complex.
                 compute(type, result)
             return result
-        if any(isinstance(x, StandIn | np.generic) and not isinstance(x, Number) for x in operands):
-            return ufunc(*operands)
-        if any(hasattr(x, "__dlpack__") for x in operands):
+        others = [x for x in operands if not isinstance(x, Number)]
+        if any(isinstance(x, StandIn | np.generic) or hasattr(x, "__dlpack__") for x in others):
             return ufunc(*operands)
         return python(*(x.known() if isinstance(x, Number) else x for x in operands))
 

@@ -17,6 +17,7 @@ from fuser.tracing import creation
 from fuser.tracing.numbers import known
 from fuser.tracing.promotion import as_tracer
 from fuser.tracing.session import broadcast, broadcast_shapes, builder, conform, current, pin
+from fuser.tracing.shapes import with_axis
 from fuser.tracing.stand_in import implements
 from fuser.tracing.tracer import Tracer
 
@@ -28,13 +29,15 @@ _NO_BIN = (
 )
 
 
-def along(a: Any, axis: int | None) -> tuple[SSAValue, int]:
-    """The value to sort and its axis, whose length is pinned: a network is made for one length."""
-    x = as_tracer(a).ravel() if axis is None else as_tracer(a)
-    at, value = normalize_axis_index(axis or 0, x.ndim), x.value
-    shape = list(shape_of(value))
+def sortable(a: Any, axis: int | None) -> tuple[SSAValue, int]:
+    """The value to sort and its axis. That axis's length becomes a constant of the trace.
+
+    A sorting network is made for one length.
+    """
+    x, at = with_axis(a, axis)
+    shape = list(x.place.shape)
     shape[at] = const(pin(shape[at]))
-    return conform(value, shape), at
+    return conform(x.value, shape), at
 
 
 def _is_stable(kind: str | None, stable: bool | None) -> bool:
@@ -44,25 +47,25 @@ def _is_stable(kind: str | None, stable: bool | None) -> bool:
 
 
 @implements(np.sort)
-def sort(
+def _sort(
     a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
 ) -> Tracer:
-    b, (x, at) = builder(), along(a, axis)
+    b, (x, at) = builder(), sortable(a, axis)
     if _is_stable(kind, stable) and as_tracer(a).place.dtype.kind == "f":
         return Tracer(selection.take(b, x, selection.argsort(b, x, at), at))
     return Tracer(selection.sort_values(b, x, at))
 
 
 @implements(np.argsort)
-def argsort(
+def _argsort(
     a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
 ) -> Tracer:
     _is_stable(kind, stable)
-    return Tracer(selection.argsort(builder(), *along(a, axis if np.ndim(a) else None)))
+    return Tracer(selection.argsort(builder(), *sortable(a, axis if np.ndim(a) else None)))
 
 
 def top_k(x: Any, k: Any, axis: int = -1, largest: bool = True) -> tuple[Tracer, Tracer]:
-    b, (value, axis), count = builder(), along(x, axis), operator.index(known(k))
+    b, (value, axis), count = builder(), sortable(x, axis), operator.index(known(k))
     if count not in range((length := shape_of(value)[axis].hi) + 1):
         raise ValueError(f"k is {count}, and the axis has {length} elements")
     places = selection.head(b, selection.argsort(b, value, axis, largest, count), axis, count)

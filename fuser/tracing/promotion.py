@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import BOOL, BY_NUMPY, F16, F32, I64, DType
-from fuser.dialects.index import Expr
 from fuser.dialects.types import Array, array_of
 from fuser.tracing.numbers import Number, Size, compute
 from fuser.tracing.patterns import from_indices
@@ -133,7 +132,7 @@ def as_word(x: Any) -> Tracer:
 def _fits(x: Any, dtype: DType) -> bool:
     """Whether the stand-in of an int is in a dtype's range. The trace relies on the answer."""
     low, high = dtype.limits
-    if isinstance(x.step, Expr):
+    if isinstance(x, Size):
         return dtype is I64 or (x >= max(low, -(2**61)) and x <= min(high, 2**61))
     return bool(compute(_is_between, low, x, high))
 
@@ -193,6 +192,12 @@ def loop_dtypes(ufunc: np.ufunc, operands: Sequence[Any], result: DType | None) 
     signature: Any = (*[None] * ufunc.nin, *wanted.types * ufunc.nout)
     loop = ufunc.resolve_dtypes((*types, *outputs), signature=signature, casting="unsafe")
     return [wanted.reveal(t) for t in loop]
+
+
+def as_float(x: Any) -> SSAValue:
+    """`x` in the narrowest float type that holds it, as a ufunc such as `np.exp` takes it."""
+    operand = as_operand(x)
+    return as_value(operand, loop_dtypes(np.exp, [operand], None)[0])
 
 
 def check_cast(source: Any, target: DType, casting: Any) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_tuple
 from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import BOOL, F64, I64, U64, DType
@@ -27,6 +27,7 @@ from fuser.tracing.promotion import (
     widen,
 )
 from fuser.tracing.session import broadcast, builder, is_equal
+from fuser.tracing.shapes import with_axis
 from fuser.tracing.stand_in import IMPLEMENTATIONS, implements
 from fuser.tracing.tracer import Tracer
 
@@ -150,12 +151,12 @@ def _reduce(
 
 @implements("accumulate")
 def _accumulate(ufunc: np.ufunc, a: Any, axis: Any = 0, dtype: Any = None, out: Any = None) -> Any:
-    x = as_tracer(a).ravel() if axis is None else as_tracer(a)
+    x, at = with_axis(a, axis)
     if ufunc in _ASSOCIATIVE:
-        return _store(_scan_by(ufunc, x if dtype is None else x.astype(dtype), axis or 0), out)
+        return _store(_scan_by(ufunc, x if dtype is None else x.astype(dtype), at), out)
     dtype = _dtype_for(out, x) if dtype is None and ufunc in (np.add, np.multiply) else dtype
     b, (reducer, result) = builder(), _accumulator(ufunc, x, dtype)
-    value = b.scan(reducer, widen(as_value(x, result)), normalize_axis_index(axis or 0, x.ndim))
+    value = b.scan(reducer, widen(as_value(x, result)), at)
     return _store(Tracer(b.cast(value, result)), out)
 
 

@@ -40,6 +40,12 @@ def along(x: Any, axis: int, key: Any) -> Any:
     return x[(*[slice(None)] * normalize_axis_index(axis, x.ndim), key)]
 
 
+def with_axis(a: Any, axis: int | None) -> tuple[Tracer, int]:
+    """The array and the axis, counted from 0, that a function works along. None flattens it."""
+    x = as_tracer(a).ravel() if axis is None else as_tracer(a)
+    return x, normalize_axis_index(axis or 0, x.ndim)
+
+
 def _reshaped(x: Any, shape: Sequence[Expr]) -> Tracer:
     x = as_tracer(x)
     return Tracer((Storage(x.value) if x.is_scalar else x.place).reshape(tuple(shape)))
@@ -277,8 +283,7 @@ def _stretch(x: Tracer, axis: int, count: Any, inner: bool) -> Tracer:
 
 @implements(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
-    x = as_tracer(a).ravel() if axis is None else as_tracer(a)
-    at = normalize_axis_index(axis or 0, x.ndim)
+    x, at = with_axis(a, axis)
     if np.iterable(repeats):
         return along(x, at, np.repeat(np.arange(int(x.shape[at])), np.asarray(repeats)))
     return _stretch(x, at, repeats, inner=True)
