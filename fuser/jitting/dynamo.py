@@ -36,12 +36,15 @@ _SCALAR_TYPES = [
 _calls: dict[str, tuple[Callable[..., list[Any]], list[View]]] = {}
 """By the op's first argument: what it runs, and the layouts of its results."""
 _numbers: dict[str, int] = {}
+"""The number of each nest in `_nests`, by its text."""
 _nests = types.ModuleType("nests")
 """What calls return, with a `_Place` for each tensor. Dynamo guards each attribute by itself."""
 
 
 @dataclass(frozen=True)
 class _Place:
+    """Stands in a nest for the tensor at this position of a list."""
+
     position: int
 
 
@@ -110,11 +113,11 @@ def _run(identity: int, args: Any, kwargs: Any) -> Any:
     tensors = list({id(x): x for x in leaves(nest) if isinstance(x, torch.Tensor)}.values())
     if any(x.requires_grad for x in tensors) and torch.is_grad_enabled():
         jitted._warn("gradient", NO_GRADIENT, "")
-    slots = {id(x): Spec(_type_of(x), number=i) for i, x in enumerate(tensors)}
-    template = map_leaves(lambda x: slots.get(id(x), x), nest)
-    traced, operands = _trace(jitted, template)
+    places, arrays = {id(x): _Place(i) for i, x in enumerate(tensors)}, [*map(_type_of, tensors)]
+    template = map_leaves(lambda x: places.get(id(x), x), nest)
+    traced, operands = _trace(jitted, template, arrays)
     written = [operands[i] for i in traced.written]
-    name = _register(jitted, template, traced, written)
+    name = _register(jitted, template, arrays, traced, written)
     made = torch.ops.fuser.call(name, [x.detach() for x in tensors])
     count = len(made) - len(written)
     with torch.no_grad():
@@ -136,41 +139,42 @@ def _type_of(x: torch.Tensor) -> Array:
     return Array.of([*map(int, x.shape)], FROM_TORCH[x.dtype], [*map(int, x.stride())])
 
 
-def _trace(jitted: Any, template: Any) -> tuple[Traced, list[int]]:
+def _trace(jitted: Any, template: Any, given: Sequence[Array]) -> tuple[Traced, list[int]]:
     """The trace, and for each of its arguments the position among the distinct tensors."""
-    operands = [x.number for x in leaves(template) if isinstance(x, Spec)]
+    operands = [x.position for x in leaves(template) if isinstance(x, _Place)]
     order = iter(range(len(operands)))
 
     def plain(x: Any) -> Any:
-        if not isinstance(x, Spec):
+        if not isinstance(x, _Place):
             return x
-        first = operands.index(x.number)
-        return Spec(x.array, same_as=first if first < next(order) else None)
+        first = operands.index(x.position)
+        return Spec(given[x.position], same_as=first if first < next(order) else None)
 
     with torch.utils._python_dispatch._disable_current_modes():
         args, kwargs = map_leaves(plain, template)
         return trace(jitted._fn, args, kwargs, facts_of), operands
 
 
-def _register(jitted: Any, template: Any, traced: Traced, written: Sequence[int]) -> str:
+def _register(
+    jitted: Any, template: Any, given: Sequence[Array], traced: Traced, written: Sequence[int]
+) -> str:
     """The op returns the function's arrays, and then the new values of the `written` tensors."""
     returned = entry_point(traced.module).terminator.values
     marks = [object() for _ in returned]
     places = leaves(traced.rebuild(marks, [None] * len(leaves(template)), (), lambda x: x))
     positions = [next(i for i, x in enumerate(places) if x is mark) for mark in marks]
-    given = {x.number: x.array for x in leaves(template) if isinstance(x, Spec)}
     arrays = [*map(array_of, returned), *(given[i] for i in written)]
     layouts = [View.of_type(Array.of(array.shape, array.dtype), {}) for array in arrays]
 
     def run(tensors: list[Any]) -> list[Any]:
         own = [x.clone() if i in written else x for i, x in enumerate(tensors)]
-        args, kwargs = map_leaves(lambda x: own[x.number] if isinstance(x, Spec) else x, template)
+        args, kwargs = map_leaves(lambda x: own[x.position] if type(x) is _Place else x, template)
         results = leaves(jitted(*args, **kwargs))
         made = [results[i] for i in positions]
         made = [torch.view_as_real(x) if x.is_complex() else x for x in made]
         return [*made, *(own[i].contiguous() for i in written)]
 
-    name = hashlib.sha256(repr((id(jitted), template, layouts)).encode()).hexdigest()[:16]
+    name = hashlib.sha256(repr((id(jitted), template, given, layouts)).encode()).hexdigest()[:16]
     _calls[name] = run, layouts
     return name
 
