@@ -18,7 +18,7 @@ from fuser.jitting.lowered import Lowered
 from fuser.nvfuser import pointwise, products, scripts
 from fuser.nvfuser.dtypes import Scalar, cast
 from fuser.nvfuser.errors import InputError
-from fuser.nvfuser.record import Record, Statement, Value, traced_at
+from fuser.nvfuser.record import Record, Statement, Value, number, traced_at
 from fuser.nvfuser.scheduling import Stages
 from fuser.passes.iterdomain.schedule import Schedule
 from fuser.runtime.libraries.torch import TO_TORCH
@@ -89,13 +89,17 @@ class Fusion:
         return self._lowered().cuda
 
     def _lowered(self) -> Lowered:
+        """The fusion as it is compiled for made-up inputs of the types that it was defined with."""
         samples: list[Any] = []
         for argument in self.arguments:
             value = argument.value
-            shape = [_SAMPLE_SIZE if size < 0 else size for size in argument.shape]
-            parts = [2] * value.is_complex
-            tensor = torch.empty([*shape, *parts], dtype=TO_TORCH[value.element])
-            samples.append(tensor if value.is_tensor() else torch.ones_like(tensor).tolist())
+            if value.is_tensor():
+                shape = [_SAMPLE_SIZE if size < 0 else size for size in argument.shape]
+                parts = [2] * value.is_complex
+                samples.append(torch.empty([*shape, *parts], dtype=TO_TORCH[value.element]))
+            else:
+                one = number(1, value.element)
+                samples.append((one, one) if value.is_complex else one)
         samples += [1] * len(self.computed_sizes) + [torch.zeros(1, dtype=torch.int64)]
         return self.jitted(by_hand=not self.is_automatic).lower(*samples)
 

@@ -87,11 +87,12 @@ def test_a_mistake_in_a_schedule_names_its_line(mistake):
         fd.manual_execute([rand(4), 2.0])
 
 
-def test_a_schedule_reaches_the_tensors_that_it_names():
+@pytest.mark.parametrize("counted", [DataType.Int, DataType.Int32])
+def test_a_schedule_reaches_the_tensors_that_it_names(counted):
     """Here scalars come before the tensors, and the inputs are updated in the opposite order."""
     x, y = rand(8), rand(6)
     with FusionDefinition() as fd:
-        count, scale = fd.define_scalar(dtype=DataType.Int), fd.define_scalar()
+        count, scale = fd.define_scalar(dtype=counted), fd.define_scalar()
         first, second = fd.from_pytorch(x, True), fd.from_pytorch(y, True)
         fd.add_output(scaled := fd.ops.mul(second, scale), second)
         fd.add_output(fd.ops.add(first, count), first)
