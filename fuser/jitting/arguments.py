@@ -28,6 +28,7 @@ NO_GRADIENT = (
 
 
 def key_of(value: Any) -> object:
+    """What a launch depends on: an array's layout, a number's type, or a constant itself."""
     return (KEYS.get(type(value)) or KEYS.put(type(value), _key_function(value)))(value)
 
 

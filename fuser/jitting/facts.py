@@ -18,8 +18,9 @@ from fuser.dialects.types import Array
 from fuser.runtime.view import View
 
 COMPILATIONS = 4
+"""How many compilations the changes of one size may cost, the first included."""
 MOST_DIVISOR = 16
-"""So many elements of any type fill the widest access."""
+"""A larger divisor gains nothing, since so many elements of any type fill the widest access."""
 USEFUL_DIVISOR = 4
 """When one of a symbol's two facts has to go, a smaller divisor goes before the bound does."""
 LEAST_BOUND = 128
@@ -53,7 +54,7 @@ class _Facts:
         return (self.divisor != 1) + (self.bound > 0 or not self.divisor)
 
     def after(self, value: int) -> _Facts:
-        """The facts once a call has had `value`. A symbol's hold for its earlier values too."""
+        """The facts once a call has had `value`. Those of a symbol still fit its earlier values."""
         n, left = abs(value), max(self.left - 1, 0)
         if not self.divisor:
             if value == self.value:
@@ -103,7 +104,10 @@ class History:
         return types, values
 
     def describe_sizes(self, sizes: Sequence[int], elements: int) -> list[Expr]:
-        """The same for bare sizes, at which the largest array has so many `elements`."""
+        """As `describe`, for a caller that knows only the sizes that vary, and not the arrays.
+
+        At these sizes, the largest array has so many `elements`.
+        """
         self._symbols = {}
         learned = [self._learn(i, n, bool(self._dynamic)) for i, n in enumerate(sizes)]
         growth = _growth([*learned, _Facts(elements // max(math.prod(sizes), 1))])

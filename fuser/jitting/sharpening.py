@@ -14,7 +14,10 @@ from fuser.dialects.types import Array
 
 
 def sharper_sizes(conditions: Iterable[Expr]) -> dict[Var, Expr]:
-    """New spellings of symbols that follow from `conditions`. None mentions another's old one."""
+    """For some symbols, the simpler expressions that `conditions` allow in their place.
+
+    No expression mentions another of the symbols that are replaced, so all apply at once.
+    """
     found: dict[Var, Expr] = {}
     taken: set[Var] = set()
     for zero in (condition.args[0] for condition in conditions if condition.op == "eq"):
@@ -25,6 +28,7 @@ def sharper_sizes(conditions: Iterable[Expr]) -> dict[Var, Expr]:
 
 
 def _solve(zero: Expr) -> tuple[Var, Expr] | None:
+    """Solves `zero == 0` for one symbol: as a constant, a multiple of another, or of a number."""
     match sorted(zero.terms, key=lambda term: abs(term[1])):
         case [(Var() as v, _), (Const(), _)] | [(Const(), _), (Var() as v, _)]:
             return v, const(estimate(v))

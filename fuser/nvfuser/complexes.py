@@ -19,6 +19,7 @@ _PART_BY_PART = (
     "reshape", "scatter", "segment_set", "select", "set", "slice", "squeeze", "stride_order", "sum",
     "take_along_axis", "triu",
 )  # fmt: skip
+"""These ops are applied to the real parts and to the imaginary parts, separately."""
 _REAL = pointwise.OPS | tensors.OPS
 
 
@@ -34,7 +35,7 @@ def _pair(x: Any, dtype: DType) -> Pair:
 
 
 def _promoted(operands: tuple[Any, ...]) -> list[Pair]:
-    """As with real numbers, a scalar does not widen a tensor."""
+    """The operands as pairs of one dtype. As with reals, a scalar does not widen a tensor."""
     reals = [
         x.re if isinstance(x, Pair) else 0.0 if isinstance(x, complex) else x for x in operands
     ]

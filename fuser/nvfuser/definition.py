@@ -140,7 +140,8 @@ class FusionDefinition:
         return self._define(shape, contiguity, dtype, is_cpu, order)
 
     def from_pytorch(self, tensor: Any, static_sizes: bool = False) -> Value:
-        self._record.check(isinstance(tensor, torch.Tensor), f"{type(tensor)} is no torch tensor")
+        is_tensor = isinstance(tensor, torch.Tensor)
+        self._record.check(is_tensor, f"from_pytorch: it takes a torch tensor, not {type(tensor)}")
         dtype = torch_dtype_to_nvfuser_dtype(tensor.dtype)
         return self._define_by_strides(tensor.shape, tensor.stride(), dtype, static_sizes)
 
@@ -157,7 +158,7 @@ class FusionDefinition:
         part, is_complex = PARTS.get(dtype) or element(dtype), dtype in PARTS
         fits = value is None or value - value == 0 or part.kind == "f"
         fits = fits and (is_complex or not isinstance(value, complex))
-        record.check(fits, f"define_scalar: {value} is no value of {dtype!r}")
+        record.check(fits, f"define_scalar: {value} is not a value of {dtype!r}")
         if value is not None and is_complex:
             constant: Any = Pair(value.real, value.imag).map(lambda x: number(x, part))
         else:

@@ -54,7 +54,7 @@ def _shift_in_zeros(a: Any, b: Any) -> Any:
 
 
 def _lerp(start: Any, end: Any, weight: Any) -> Any:
-    """Exact at both ends."""
+    """It steps from the nearer end, so that weights of 0 and 1 give the ends exactly."""
     gap = end - start
     return np.where(abs(weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
 
@@ -113,6 +113,7 @@ _FAMILIES: dict[tuple[int, Rule], dict[str, Function]] = {
     },
     (4, _arithmetic): {"addcmul": lambda a, b, c, alpha: a + b * c * alpha},
 }
+"""The ops, grouped by their number of operands and the rule that gives their dtype."""
 _ON_SIZES: dict[str, Function] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg,
     "abs": abs, "maximum": max, "minimum": min, "set": lambda n: n,

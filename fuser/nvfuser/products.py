@@ -45,7 +45,10 @@ def _group_of(extent: Any, offsets: Any) -> Any:
 
 
 def _grouped(mat1: Any, mat2: Any, offsets: Any) -> Any:
-    """The groups divide the operand of rank 2 into rows or columns. If both are such, K."""
+    """The groups divide the rows or the columns of whichever operand has rank 2.
+
+    If both have rank 2, the groups divide the axis that is summed over, and each gives a matrix.
+    """
     if (mat1.ndim, mat2.ndim) == (2, 3):
         return ops.grouped_matmul(mat1, mat2, offsets)
     if (mat1.ndim, mat2.ndim) == (3, 2):
@@ -56,7 +59,7 @@ def _grouped(mat1: Any, mat2: Any, offsets: Any) -> Any:
 
 
 def _scaled(x: Any, scale: Any) -> Any:
-    """`x` in float32, times its scales. Those divide each axis into equal blocks."""
+    """`x` in float32, times its scales. There is one scale for each of its equal blocks."""
     require(scale.ndim in (0, x.ndim), "a scale has its operand's rank, or none")
     for axis, (blocks, extent) in enumerate(zip(scale.shape, x.shape, strict=False)):
         if blocks != 1 and blocks != extent:

@@ -30,6 +30,7 @@ from fuser.tracing.session import Session, current, where
 from fuser.tracing.tracer import Tracer
 
 OPS = pointwise.OPS | tensors.OPS
+"""All of `fd.ops`. Importing `products` has added its ops to those of `tensors`."""
 _SIGNATURES = {name: inspect.signature(function) for name, function in OPS.items()}
 _SIZE_PARAMETERS = (
     "shape", "new_shape", "start_indices", "end_indices", "pad_widths", "length", "k",
@@ -254,7 +255,7 @@ class Record:
         return leaf
 
     def _check_literals(self, name: str, given: Mapping[str, Any]) -> None:
-        """What the probe cannot see, since it gives every size and scalar the value 1."""
+        """Checks what `_probe` cannot see, since it gives every size and scalar the value 1."""
         for parameter in _TENSOR_PARAMETERS if name in tensors.OPS else ():
             x = given.get(parameter)
             if x is not None or (parameter in given and not parameter.startswith("scale")):
@@ -278,7 +279,7 @@ def _values_in(tree: Any) -> list[Value]:
 
 
 def _as_literal(x: Any) -> Any:
-    """A constant of one of Python's types means what its number does."""
+    """A constant of one of Python's own types is written as its number, which means the same."""
     return x.constant if isinstance(x, Value) and type(x.constant) in (bool, int, float) else x
 
 

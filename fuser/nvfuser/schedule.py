@@ -18,7 +18,7 @@ from fuser.tracing.session import where
 
 
 class SchedulerType(enum.Enum):
-    """No fusion is of the last three kinds here."""
+    """The kinds of fusion that nvFuser has schedulers for. The last three never occur here."""
 
     none = "none"
     pointwise = "pointwise"
@@ -39,7 +39,7 @@ setattr(SchedulerType, "__entries", {kind.name: (kind, None) for kind in Schedul
 
 @dataclass(frozen=True)
 class HeuristicParams:
-    """Given to `manual_execute`, it has the fusion scheduled automatically."""
+    """Passing this to `manual_execute` asks for an automatic schedule."""
 
     scheduler_type: SchedulerType
 

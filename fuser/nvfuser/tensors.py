@@ -200,7 +200,7 @@ def randn_like(arg: Any, *, rng_seed: Any = None, rng_offset: Any = None) -> Any
 
 
 def _axes(arg: Any, dims: Any) -> tuple[int, ...]:
-    """No axes at all mean every axis."""
+    """The axes that `dims` names. If it names none, that means every axis."""
     everything = dims is None or dims in ([], ())
     return normalize_axis_tuple(range(arg.ndim) if everything else dims, arg.ndim)
 
@@ -286,7 +286,10 @@ def take_along_axis(arg: Any, index: Any, dim: int) -> Any:
 
 
 def _positions(arg: Any, index: Any, dim: int) -> list[SSAValue]:
-    """For each element of `index`: its own position, but for axis `dim`, where it is its value."""
+    """The coordinates in `arg` that each element of `index` refers to.
+
+    Along axis `dim` the coordinate is the element's value, and along the others its own position.
+    """
     require(not is_scalar(index) and index.ndim == arg.ndim, "the index needs the tensor's rank")
     at, extents = normalize_axis_index(dim, arg.ndim), index.place.shape
     for axis in range(arg.ndim):
@@ -329,7 +332,7 @@ def embedding_fwd(
 
 @op
 def argsort(arg: Any, dim: int, descending: bool = False, stable: bool = False) -> Any:
-    """It is always stable."""
+    """The sort is stable, whatever `stable` says."""
     if not arg.ndim:
         return argsort(arg[None], dim)[0]
     return Tracer(selection.argsort(builder(), *ordering.sortable(arg, dim), descending))
@@ -337,5 +340,5 @@ def argsort(arg: Any, dim: int, descending: bool = False, stable: bool = False) 
 
 @op
 def topk(arg: Any, k: Any, dim: int = -1, largest: bool = True, sorted: bool = False) -> Any:
-    """The elements always come in order."""
+    """The elements come in order, whatever `sorted` says."""
     return ordering.top_k(arg, k, dim, largest)

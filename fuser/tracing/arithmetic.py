@@ -22,7 +22,7 @@ class Argument:
 
 @dataclass(frozen=True)
 class Literal:
-    """It compares by its text, in which 1, 1.0 and True differ, and so do 0.0 and -0.0."""
+    """A constant. It compares by its text, which tells 1 from 1.0 and True, and 0.0 from -0.0."""
 
     value: Any = field(compare=False)
     text: str
@@ -34,7 +34,7 @@ class Literal:
 
 @dataclass(frozen=True)
 class Call:
-    """`operands` are the numbers of earlier steps."""
+    """A call of a Python function. `operands` are the numbers of earlier steps."""
 
     function: Callable[..., Any]
     operands: tuple[int, ...]
@@ -45,7 +45,7 @@ Evaluation = Callable[[Sequence[Any]], tuple[Any, ...]]
 
 
 def spelling(value: Any) -> str:
-    """Equal only for numbers that no program can tell apart."""
+    """A number as text, which is equal only for numbers that no program can tell apart."""
     return hex(value) if type(value) is int else repr(value)
 
 
@@ -71,7 +71,7 @@ class Arithmetic:
 
     @property
     def computes(self) -> bool:
-        """Whether a call has to `evaluate` anything, be it only to see that nothing raises."""
+        """Whether a call has to run the steps, either for their results or to see if one raises."""
         return bool(self.passed or self.returned) or any(isinstance(s, Call) for s in self.steps)
 
     def holds(self, arguments: Sequence[Any], symbols: Mapping[str, int]) -> bool:
@@ -109,7 +109,10 @@ class Arithmetic:
     def _compile(
         self, numbers: Sequence[int], results: Sequence[int], symbols: Mapping[str, int]
     ) -> Evaluation:
-        """The text holds only the numbers of steps. Literals and functions are its globals."""
+        """A Python function that does the steps `numbers`, and returns those of `results`.
+
+        Its source holds only the numbers of steps. Literals and functions are its globals.
+        """
         scope: dict[str, Any] = {}
         lines = ["def evaluate(arguments):"]
         for number in numbers:

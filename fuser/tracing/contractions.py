@@ -24,7 +24,7 @@ Labels = Sequence[Any]
 
 
 def _product(left: SSAValue, right: SSAValue) -> SSAValue:
-    """Of matrices, whose batch axes broadcast."""
+    """The product of two stacks of matrices, whose batch axes broadcast."""
     (*left_batch, m, k), (*right_batch, inner, n) = shape_of(left), shape_of(right)
     if estimate(k) != estimate(inner):
         raise ValueError(
@@ -57,7 +57,10 @@ def _sum_over(x: SSAValue, labels: Labels, kept: Labels) -> tuple[SSAValue, Labe
 def _contract(
     operands: Sequence[tuple[Tracer, Labels]], output: Labels, stretches: bool = False
 ) -> Tracer:
-    """Einstein's sum, from left to right. With `stretches`, an axis of extent 1 broadcasts."""
+    """Multiplies the operands from left to right, and sums over the labels not in `output`.
+
+    With `stretches`, an axis of extent 1 broadcasts to the others that have its label.
+    """
     b, dtype = builder(), common_dtype(*(x.place.dtype for x, _ in operands))
     extents: dict[Any, Expr] = {}
     for x, labels in operands:
@@ -141,7 +144,7 @@ def _last(axis: int, rank: int) -> list[int]:
 
 
 def _labels(term: str, spare: int) -> list[Any]:
-    """A letter labels itself; the `spare` axes of an ellipsis are counted from the right."""
+    """The label of each axis: its letter, or a negative number for the `spare` ones of a `...`."""
     head, dots, tail = term.partition("...")
     if not set(head + tail) <= set(string.ascii_letters):
         raise ValueError(f"'{term}' is not a valid subscript")

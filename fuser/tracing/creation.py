@@ -64,7 +64,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> An
 
 @implements(np.linspace)
 def _linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True) -> Any:
-    """For ends that are data. NumPy computes any other."""
+    """This is reached only if an end is data. Otherwise NumPy computes the samples itself."""
     start, stop, count = as_operand(start), as_operand(stop), operator.index(num)
     if count < 0:
         raise ValueError("the number of samples cannot be negative")

@@ -45,7 +45,7 @@ def _modf(x: Any) -> Any:
 
 @implements(np.ldexp)
 def _ldexp(x: Any, exponent: Any) -> Any:
-    """In three steps, since the power of two may overflow where the product does not."""
+    """It scales in three steps, since the power of two may overflow where the product does not."""
     x, rest = Tracer(as_float(x)), np.clip(_array(exponent).astype(np.int64), -3000, 3000)
     result = x.astype(np.float64)
     for steps in (3, 2, 1):
@@ -61,7 +61,7 @@ def _isin(element: Any, test_elements: Any, *, invert: bool = False) -> Any:
 
 @implements(np.searchsorted)
 def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
-    """By bisection. A NaN sorts last."""
+    """A binary search, which finds one bit of each result in each step. A NaN sorts last."""
     table, x = _array(a), _array(v)
     if table.ndim != 1 or side not in ("left", "right"):
         raise ValueError("it takes a sorted vector, and the side 'left' or 'right'")

@@ -35,6 +35,7 @@ from fuser.tracing.storage import Storage
 from fuser.tracing.tracer import Tracer
 
 _LONGEST_POWER = 8
+"""A power with a literal integer exponent of up to this size is multiplied out."""
 
 
 def _where_wraps() -> bool:
@@ -49,7 +50,7 @@ _WHERE_WRAPS = _where_wraps()
 
 
 def apply(op: str, *operands: SSAValue | Number) -> SSAValue:
-    """An op of the table, on operands that broadcast in this call."""
+    """Applies the scalar op of this name to each element, after broadcasting the operands."""
     shape = broadcast_shapes(*(shape_of(x) for x in operands if isinstance(x, SSAValue)))
     return builder().map(
         op, *(broadcast(x, shape) if isinstance(x, SSAValue) else x for x in operands)

@@ -33,6 +33,7 @@ _COMPARISONS: dict[object, Callable[[Expr, Expr], bool]] = {
 _RING = (operator.add, operator.sub, operator.mul, operator.neg)
 _DIVISIONS = (operator.floordiv, operator.mod)
 _LONGEST_POWER = 8
+"""A size to a constant power of up to this is still an index expression."""
 _LARGEST_SIZE = 1 << 62
 """An index expression is computed in 64 bits, so larger results are left to Python."""
 

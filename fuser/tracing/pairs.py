@@ -1,6 +1,8 @@
-"""Complex arithmetic on pairs of real arrays, for all front ends.
+"""Complex arithmetic on pairs of real arrays, for the NumPy and the nvFuser front ends.
 
-Infinite and NaN operands give what Annex G of the C standard says.
+For infinite and NaN operands, `exp`, `log`, `sqrt` and the inverse functions follow Annex G of the
+C standard. Products, `sin`, `cos`, `sinh` and `cosh` use the textbook formulas, so a part is NaN
+where an infinite factor meets a zero.
 """
 
 from __future__ import annotations
@@ -19,6 +21,8 @@ _HUGE = 2.0**60
 
 @dataclass(frozen=True, eq=False)
 class Pair:
+    """The real and the imaginary parts of a complex array."""
+
     re: Any
     im: Any
 
@@ -58,7 +62,7 @@ class Pair:
         return Pair(self.re + real, self.im)
 
     def turned(self, times: int = 1) -> Pair:
-        """Times i, or times -i."""
+        """The product with i if `times` is positive, and else with -i."""
         return Pair(-self.im, self.re) if times > 0 else Pair(self.im, -self.re)
 
 

@@ -16,11 +16,17 @@ from fuser.dialects.dtypes import DType
 from fuser.dialects.tensor.builder import Builder
 
 MIN_ELEMENTS = 1024
+"""A smaller matrix stays a constant in memory."""
 _EXACT = 1 << 24
+"""Every integer below this is exact in float32."""
 
 
 def from_indices(b: Builder, array: NDArray[Any], dtype: DType) -> SSAValue | None:
-    """For an array that has two axes longer than 1, and is the same along each diagonal."""
+    """The array as a formula of its indices, or None if it has none.
+
+    It must have two axes longer than 1, and be constant along each diagonal. From one diagonal to
+    the next, a band changes its value once or twice, and a ramp changes by a fixed integer.
+    """
     matrix = np.squeeze(array)
     if matrix.ndim != 2 or matrix.size < MIN_ELEMENTS:
         return None

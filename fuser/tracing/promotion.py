@@ -80,7 +80,7 @@ def _foreign(array: Any) -> SSAValue:
 
 
 def _constant(array: NDArray[Any]) -> SSAValue:
-    """A known array. Only what cannot be computed from an index takes up memory."""
+    """The value of a known array. It takes memory only if it cannot be computed from an index."""
     if array.size and isinstance(first := array.flat[0], StandIn):
         first.known()  # It is an array that `fresh` has emptied.
     b, dtype = builder(), dtype_from(array.dtype)

@@ -27,8 +27,9 @@ Shape = tuple[Expr, ...]
 
 ACTIVE: ContextVar[Session | None] = ContextVar("session", default=None)
 _OWN_SIGNATURE = re.compile(r"^[\w.<>]+\(\) (got|takes|missing)(.*)")
-_OUT_OF_RANGE = "an index is out of range for its axis"
+"""Python's error for arguments that do not fit, which names one of fuser's own functions."""
 _FEWER_OPTIONS = r"its traced form \1\2; leave that out, or compute it outside the function"
+_OUT_OF_RANGE = "an index is out of range for its axis"
 
 
 class Check(NamedTuple):
@@ -41,7 +42,9 @@ class Check(NamedTuple):
 class Session:
     """While it is entered, operations on tracers append to its builder.
 
-    `checks_indices` is the option of `fuser.jit`: with None, only `np.bincount` is checked.
+    `describe` gives the type of a closed-over array that is not NumPy's. `checks_indices` is the
+    option of `fuser.jit`: with None, only `np.bincount` is checked. A program that is scheduled
+    `by_hand` must fit one kernel.
     """
 
     def __init__(
@@ -54,6 +57,7 @@ class Session:
         """For each use of indices that is checked: which of them are out of range."""
         self.arithmetic = Arithmetic()
         self.conditions: dict[Expr, None] = {}
+        """What the trace has relied on about symbolic sizes, as an ordered set."""
         self.constants: list[Any] = []
         self.constant_values: dict[object, SSAValue] = {}
         self.makes_row_major = True
@@ -95,7 +99,7 @@ class Session:
             self.require(in_range(self.builder, index, extent, wraps), _OUT_OF_RANGE)
 
     def require(self, condition: SSAValue, message: str) -> None:
-        """Has each call raise `message` unless all of `condition` holds."""
+        """Makes each call raise `message` unless every element of `condition` is true."""
         self.checks.append((self.builder.map("not", condition), Check(message, where())))
 
     @contextlib.contextmanager

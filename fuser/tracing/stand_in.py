@@ -29,7 +29,9 @@ _SHAPED_BY_DATA = (
     np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, np.compress, np.trim_zeros,
 )  # fmt: skip
 _TYPED_BY_OUT = (np.sum, np.prod, np.cumsum, np.cumprod, np.nansum, np.nanprod)
+"""These accumulate in the dtype of `out`. Any other function's result is just copied there."""
 _LEFT_TO_NUMPY_IF_KNOWN = (np.copyto, np.linspace, np.unravel_index)
+"""These can be traced, but NumPy computes them if no argument is data."""
 _CONVERT = "keep it an array: convert with x.astype, and use NumPy's functions rather than math's"
 NOT_NUMPY = (
     "to convert, use x.astype; to join arrays or a list of them, np.stack or np.concatenate; to "
@@ -118,7 +120,7 @@ class StandIn:
     """An array or a number whose value is known only when the program runs.
 
     One that depends only on sizes and scalar arguments has a `pin`, which gives its value in this
-    call and records that the program requires it.
+    call and records that the program requires it. Any other is *data*.
     """
 
     pin: Callable[[], Any] | None = None
@@ -242,6 +244,7 @@ def _known(tree: Any) -> Any:
 
 
 def _pin_of(function: Callable[..., Any], operands: Sequence[Any]) -> Callable[[], Any] | None:
+    """The `pin` of a call's result, if all of its operands are scalars and none is data."""
     if not all(x.pin if isinstance(x, StandIn) else np.ndim(x) == 0 for x in operands):
         return None
     return lambda: function(*_known(operands))

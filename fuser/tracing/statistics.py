@@ -52,7 +52,7 @@ def _known_fractions(q: Any) -> Any:
 
 @implements(np.quantile)
 def _quantile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    """By linear interpolation, at fractions that are known while tracing."""
+    """It interpolates linearly, at fractions that must be known while tracing."""
     (ordered, axes), fractions = _sorted(as_tracer(a), axis), np.asarray(q := _known_fractions(q))
     if not ((fractions >= 0) & (fractions <= 1)).all():
         raise ValueError("a quantile is from 0 to 1")

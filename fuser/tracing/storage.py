@@ -305,7 +305,9 @@ def _reshaped_strides(old: Shape, strides: Shape, new: Shape) -> tuple[Expr, lis
     pending = [(n, stride) for n, stride in zip(old, strides, strict=True) if n != 1]
     verdict: Expr = TRUE
     found: list[Expr] = []
-    held, used, stride = ONE, ONE, ONE  # Of a run of `held` evenly spaced elements, `used` are.
+    # From the last axis on, old axes are merged into a run of `held` elements that lie `stride`
+    # apart. The new axes that have been placed in that run so far cover `used` of them.
+    held, used, stride = ONE, ONE, ONE
     for extent in reversed(new):
         if estimate(used) == estimate(held) and extent != 1 and pending:
             is_equal(used, held)
@@ -330,6 +332,7 @@ def _paste(old: SSAValue, new: SSAValue, starts: Sequence[Expr], steps: Sequence
 
 
 def _select(old: SSAValue, new: SSAValue, starts: Sequence[Expr], steps: Sequence[int]) -> SSAValue:
+    """`_paste` for any slice: it pads `new` to the whole shape, and chooses for each element."""
     b, whole, part = builder(), shape_of(old), shape_of(new)
     covered = b.constant(True, BOOL, part)
     for axis, (start, step) in enumerate(zip(starts, steps, strict=True)):

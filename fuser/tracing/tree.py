@@ -17,8 +17,9 @@ class _Shape(tuple[Any, ...]):
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any, whole: Any = ()) -> Any:
-    """The same nest, of the same classes, with each leaf changed, depth first and in order.
+    """The same nest, with each leaf changed, depth first and in order.
 
+    Each container keeps its class, except that a user's own subclass of `dict` becomes a plain one.
     A nest of the class `whole` counts as a leaf.
     """
     if whole and isinstance(tree, whole):
