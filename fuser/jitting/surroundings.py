@@ -47,7 +47,7 @@ class Read:
     def has_changed(self) -> bool:
         try:
             now = self.get()
-        except (AttributeError, LookupError, TypeError, ValueError):
+        except Exception:  # It is the user's code that is read, and that may raise anything.
             return True
         if now is self.value:
             return False
