@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import BOOL, BY_NUMPY, F16, F32, I64, DType
+from fuser.dialects.index import Expr
 from fuser.dialects.types import Array, array_of
 from fuser.tracing.numbers import Number, Size, compute
 from fuser.tracing.patterns import from_indices
@@ -132,7 +133,7 @@ def as_word(x: Any) -> Tracer:
 def _fits(x: Any, dtype: DType) -> bool:
     """Whether the stand-in of an int is in a dtype's range. The trace relies on the answer."""
     low, high = dtype.limits
-    if isinstance(x, Size):
+    if isinstance(x.step, Expr):
         return dtype is I64 or (x >= max(low, -(2**61)) and x <= min(high, 2**61))
     return bool(compute(_is_between, low, x, high))
 
