@@ -1,9 +1,10 @@
 """After `lower-tma`, no store is `via tma`: one thread moves whole boxes, and the others wait.
 
-Adjacent loads with equal `stages` share a ring. Here a slot is filled just before its use;
-`pipeline-rings` moves that ahead. A load that is the same in all blocks of a cluster is multicast,
-if the target can do that: each block issues a share, which lands in all of them. A stored buffer is
-rewritten only when TMA has read it. Guards that TMA does not check itself remain.
+Adjacent loads with equal `stages` share a *ring*: a buffer with that many slots, which are used in
+turn. This pass fills each slot just before it is read, and `pipeline-rings` later moves the fills
+to earlier iterations. A load that is the same in all blocks of a cluster is multicast, if the
+target can do that: each block issues a share, which lands in all of them. A buffer that TMA stores
+is rewritten only when TMA has read it. Guards that TMA does not check itself remain.
 
     kernel.if tid.x == 0 {                      kernel.if tid.x == 0 {
       kernel.for i < 256 as bulk {                kernel.ring_acquire %ring as fill
@@ -17,7 +18,7 @@ rewritten only when TMA has read it. Guards that TMA does not check itself remai
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -27,13 +28,8 @@ from xdsl.passes import ModulePass
 
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import TRUE, ZERO, Var, all_of, bounded, equal, less
-from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, RequireOp, loops_of_kind
-from fuser.dialects.kernel.hopper import (
-    FenceOp,
-    TensorMapOp,
-    TmaLoadOp,
-    TmaStoreOp,
-)
+from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, LetOp, RequireOp, loops_of_kind
+from fuser.dialects.kernel.hopper import FenceOp, TensorMapOp, TmaLoadOp, TmaStoreOp
 from fuser.dialects.kernel.memory import AllocOp, LoadOp, StoreOp, alloc_of
 from fuser.dialects.kernel.rings import (
     RingAcquireOp,
@@ -45,10 +41,10 @@ from fuser.dialects.kernel.rings import (
 from fuser.dialects.kernel.sync import BarrierOp, CommitOp, WaitOp
 from fuser.dialects.navigation import ancestor_in, ancestors, block_of, indices, replace, users
 from fuser.dialects.op import Op, ops_in, set_name, walk
-from fuser.dialects.scalar import ScalarOp
+from fuser.dialects.scalar import BindOp, ScalarOp
 from fuser.dialects.target import target_of
 from fuser.passes.kernel.common.boxes import Copy
-from fuser.passes.kernel.common.edits import common_block, end_of_use, guarded, span_in
+from fuser.passes.kernel.common.edits import common_block, end_of_use, guarded, memory_of, span_in
 from fuser.passes.kernel.common.points import slab_barrier
 from fuser.passes.kernel.common.slices import writers
 from fuser.passes.kernel.common.slots import Counter, make_ring, pitch
@@ -84,9 +80,16 @@ class _Kernel:
         self.may_multicast = may_multicast
         self.func, self.launch, self.names = func, func.launch, Names.in_scope(func)
         self.prologue: list[Op] = []
+        self.definitions: dict[Var, list[Op]] = {}
+        for op in walk(func, Op):
+            if isinstance(op, BindOp | LetOp):
+                self.definitions.setdefault(op.var, []).append(op)
 
     def lower(self, stores: Sequence[StoreOp]) -> None:
         copies = [self._copy(store) for store in stores]
+        for copy in copies:
+            if not self._behind(copy.variables).isdisjoint(copy.covered):
+                copy.refuse("one thread knows where its whole tile lies")
         loads = [copy for copy in copies if copy.loads]
         drains: dict[AllocOp, list[Copy]] = {}
         for copy in copies:
@@ -117,6 +120,27 @@ class _Kernel:
                 root.then.add_op(block_of(op).detach_op(op))
         return Copy(store, root, self.launch.tids)
 
+    def _behind(self, variables: Iterable[Var]) -> set[Var]:
+        """The variables that those of `variables` which a let or a bind defines are computed from.
+
+        What a block loads from its own registers or shared memory may vary with its rank.
+        """
+        found: set[Var] = set()
+        seen: set[Op] = set()
+        pending: list[object] = [op for v in variables for op in self.definitions.get(v, ())]
+        while pending:
+            op = pending.pop()
+            if not isinstance(op, ScalarOp | LetOp | LoadOp) or op in seen:
+                continue
+            seen.add(op)
+            used = {v for e in op.exprs() for v in e.vars}
+            if isinstance(op, LoadOp) and op.peer is None and memory_of(op.buffer) != "global":
+                used.add(self.launch.rank)
+            found |= used
+            pending += [x.owner for x in op.operands]
+            pending += [definition for v in used for definition in self.definitions.get(v, ())]
+        return found
+
     def _described(self, described: TensorMapOp) -> SSAValue:
         self.prologue.append(described)
         for extent in described.shape:
@@ -139,7 +163,8 @@ class _Kernel:
         last = end_of_use(span_in(block, [copies[-1].root, *readers])[-1])
         moves = []
         for copy in copies:
-            same = launch.rank not in around and not copy.depends_on(launch.rank)
+            deciding = around | self._behind(around | copy.variables)
+            same = launch.rank not in deciding and not copy.depends_on(launch.rank)
             worth = copy.alloc.bytes >= MULTICAST_BYTES
             shares = launch.cluster if self.may_multicast and same and worth else 1
             described, boxes = copy.boxes(shares)

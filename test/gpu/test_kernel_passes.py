@@ -333,3 +333,34 @@ def test_a_guarded_load_does_not_leave_its_guard(run):
       {move("x[tid.x]", "y[tid.x * 2 + j]")}
     }} }}"""
     run(body, x.repeat(2), x=x)
+
+
+def gathered_by_tma(launch, body):
+    """Copies into y the rows of x that `rows` names. `body` puts them in the shared buffer s."""
+    x, rows = integers(8, 512, most=99), np.array([5, 2], np.int32)
+    arrays = {"x": x, "rows": rows, "y": blank(2, 512)}
+    module = Kernel(f"grid [1, 1, 1] {launch} {{ {body} }}", arrays).module()
+    Pipeline.parse("finish").run(module)
+    return module, arrays, x[rows]
+
+
+def tma_row(own, start):
+    return f"""%row = kernel.load %rows[{own}]
+      scalar.bind %row as row in [0, 7]
+      kernel.for j < 512 as bulk {{
+        %v = kernel.load %x[row * 512 + j]
+        kernel.store %v to %s[{start} + j] via tma at [j] in [512] by [1]
+      }}
+      {move(f"s[{start} + tid.x]", f"y[{own} * 512 + tid.x]")}"""
+
+
+def test_a_row_that_each_block_looks_up_for_itself_is_not_multicast(device):
+    body = alloc("s", 512) + tma_row("rank", 0)
+    module, arrays, expected = gathered_by_tma("block [512, 1, 1] cluster 2", body)
+    compile_module(module, device, Pipeline())(*arrays.values())
+    np.testing.assert_array_equal(arrays["y"], expected)
+
+
+def test_tma_refuses_rows_that_each_thread_looks_up_for_itself():
+    with pytest.raises(ScheduleError, match="one thread knows where its whole tile lies"):
+        gathered_by_tma("block [512, 2, 1]", alloc("s", 1024) + tma_row("tid.y", "tid.y * 512"))

@@ -107,6 +107,13 @@ class Copy:
     def refuse(self, rule: str) -> NoReturn:
         raise ScheduleError(f"TMA can move a stage only if {rule}", self.store.where)
 
+    @property
+    def variables(self) -> frozenset[Var]:
+        """All that the nest uses in its indices and conditions."""
+        return (
+            self.far.index.vars | self.near.index.vars | self.conditions.vars | self.load.mask.vars
+        )
+
     def depends_on(self, v: Var) -> bool:
         return any(v in e.vars for e in (self.near.index, *(a.coordinate for a in self.axes)))
 
