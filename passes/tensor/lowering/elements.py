@@ -21,6 +21,7 @@ from fuser.passes.tensor.lowering.integers import ARITHMETIC, COMPARISONS, as_in
 Request = tuple[SSAValue, tuple[Expr, ...], Expr]
 """A value, an index, and the condition under which that index is in range and the element used."""
 Steps = Generator[Request, Value, Value]
+IN_ORDER = "its kernel can only use and store its results element by element; run segment"
 
 
 class Elements:
@@ -33,8 +34,8 @@ class Elements:
     def __init__(self, axes: Axes) -> None:
         self.axes = axes
         self.stored: dict[SSAValue, tuple[Stage, int, Sequence[int]]] = {}
-        self.given: dict[SSAValue, Value] = {}
-        """Values that are needed at just one index, with their element there."""
+        self.given: dict[SSAValue, tuple[tuple[Expr, ...], Value]] = {}
+        """For each result of a sort or a scan, the one index where it is known, and its element."""
         self._known: dict[Request, Value] = {}
         self._binds: dict[Var, Value] = {}
         self._variables: dict[tuple[Value, int, int], Var] = {}
@@ -100,7 +101,10 @@ class Elements:
         if mask is FALSE:
             return values.constant(0, dtype)
         if value in self.given:
-            return self.given[value]
+            known_at, element = self.given[value]
+            assert isinstance(op, Op)
+            op.check(index == known_at, IN_ORDER)
+            return element
         if value in self.stored:
             return self._read(value, index, mask)
         if isinstance(op, views.ReshapeOp):  # Where the mask holds, an axis of extent 1 is at 0.

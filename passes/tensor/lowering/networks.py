@@ -33,7 +33,7 @@ from fuser.passes.iterdomain.schedule import Schedule, Stage
 from fuser.passes.iterdomain.schedulers.accesses import power_of_two
 from fuser.passes.iterdomain.schedulers.addresses import alignment
 from fuser.passes.iterdomain.values import Value
-from fuser.passes.tensor.lowering.elements import Elements
+from fuser.passes.tensor.lowering.elements import IN_ORDER, Elements
 
 FEWEST_THREADS = 128
 HELD_BYTES = 128
@@ -89,6 +89,8 @@ class Network(Generic[_Op]):
         self, schedule: Schedule, elements: Elements, op: _Op, writes: dict[WriteOp, Stage]
     ) -> None:
         self.schedule, self.elements, self.op = schedule, elements, op
+        for write in writes:
+            op.check(not write.indices and shape_of(write.value) == op.array.shape, IN_ORDER)
         shape, root = shape_of(op.args[0]), schedule.axes.root
         self.held, threads, self.width = self.spread(max(dtype_of(w.value).size for w in writes))
         self.threads, self.is_across = op.block // self.held, columns(op) > 1
@@ -107,10 +109,11 @@ class Network(Generic[_Op]):
             self.padded([elements.at(x, self.index(position), inside) for x in op.parts], inside)
         )
         results = self.compute(self.stage("loaded", parts, self._vector(parts)))
-        elements.given.update(zip(op.results, results, strict=True))
         position, is_kept = self.places(position)
         inside = all_of([is_kept, less(position, op.array.shape[op.axis])])
         index, binds = self.index(position), elements.binds_of([position])
+        for result, element in zip(op.results, results, strict=True):
+            elements.given[result] = tuple(index), element
         stored = [
             values.write(elements.at(write.value, index, inside), target, index, inside, binds)
             for write, target in writes.items()
