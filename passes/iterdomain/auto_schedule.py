@@ -110,5 +110,7 @@ def _start_afresh(schedule: Schedule) -> None:
         stage.reset_loops()
         if not set(stage.keeps) <= set(stage.domain):
             raise stage.error("is half of an rfactor; mark its function `schedule manual`")
+        if stage.running is not None:
+            raise stage.error("is a running reduction; mark its function `schedule manual`")
     if inline_plain_stages(schedule):
         unify_axes(schedule, by_extent=True)
