@@ -93,3 +93,57 @@ kernel.func @odd_rows(%x: !tensor.array<[2, 33], f32>) grid [2, 1, 1] block [32,
   %v = kernel.load %x[bid.x * 33 + tid.x]
   kernel.store %v to %s[tid.x] via tma at [bid.x, tid.x] in [2, 33] by [33, 1]
 }
+
+// -----
+
+// CHECK: error: TMA can move a stage only if it is a plain copy, in loops of its own
+kernel.func @computes(%x: !tensor.array<[32], f32>) grid [1, 1, 1] block [32, 1, 1] {
+  %s = kernel.alloc : !tensor.array<[32], f32, shared>
+  %v = kernel.load %x[tid.x]
+  %w = scalar.apply neg(%v)
+  kernel.store %w to %s[tid.x] via tma at [tid.x] in [32] by [1]
+}
+
+// -----
+
+// CHECK: error: TMA can move a stage only if it goes between an argument and shared memory
+kernel.func @registers(%x: !tensor.array<[32], f32>) grid [1, 1, 1] block [32, 1, 1] {
+  %r = kernel.alloc : !tensor.array<[1], f32, local>
+  %v = kernel.load %x[tid.x]
+  kernel.store %v to %r[0] via tma at [tid.x] in [32] by [1]
+}
+
+// -----
+
+// CHECK: error: TMA can move a stage only if it has an axis of stride 1; its strides are [4]
+kernel.func @column(%x: !tensor.array<[32, 4], f32>) grid [1, 1, 1] block [32, 1, 1] {
+  %s = kernel.alloc : !tensor.array<[32], f32, shared>
+  %v = kernel.load %x[tid.x * 4]
+  kernel.store %v to %s[tid.x] via tma at [tid.x] in [32] by [4]
+}
+
+// -----
+
+// CHECK: error: TMA can move a stage only if the rows that it stores end at a multiple of 16 bytes
+kernel.func @ragged(%y: !tensor.array<[30], f32>) grid [1, 1, 1] block [32, 1, 1] {
+  %s = kernel.alloc : !tensor.array<[32], f32, shared>
+  %one = scalar.constant 1.0 : f32
+  kernel.store %one to %s[tid.x]
+  kernel.for j < 32 as bulk {
+    kernel.if j < 30 {
+      %v = kernel.load %s[j]
+      kernel.store %v to %y[j] via tma at [j] in [30] by [1]
+    }
+  }
+}
+
+// -----
+
+// CHECK: error: sm_80 has no TMA; use cp.async
+builtin.module attributes {target = #kernel.target<sm_80>} {
+  kernel.func @ampere(%x: !tensor.array<[32], f32>) grid [1, 1, 1] block [32, 1, 1] {
+    %s = kernel.alloc : !tensor.array<[32], f32, shared>
+    %v = kernel.load %x[tid.x]
+    kernel.store %v to %s[tid.x] via tma at [tid.x] in [32] by [1]
+  }
+}
