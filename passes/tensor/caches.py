@@ -15,16 +15,11 @@ from fuser.dialects.tensor.views import ConcatOp, ViewOp
 from fuser.dialects.types import dtype_of
 from fuser.passes.iterdomain.schedulers.chain.problem import ENOUGH_ROWS
 from fuser.passes.tensor.graph import ELEMENTWISE, elements, size_in_bytes
+from fuser.passes.tensor.graph import below_views as below_views
 from fuser.passes.tensor.prologues import MAX_OPS, Prologue, is_only_multiplied
 
 MAX_SOURCES = 3
 """Each source takes a ring in shared memory."""
-
-
-def below_views(value: SSAValue) -> SSAValue:
-    while isinstance(value.owner, ViewOp):
-        value = value.owner.source
-    return value
 
 
 def is_costly_to_copy(product: MatmulOp) -> bool:
@@ -57,9 +52,8 @@ def how_computed(cache: SSAValue) -> Prologue:
     found, pending = Prologue([], []), [cache]
     while pending and len(found.ops) <= MAX_OPS:
         op = (value := pending.pop()).owner
-        is_large = isinstance(op, (*ELEMENTWISE, ConcatOp)) and 4 * elements(value) > elements(
-            cache
-        )
+        computes = isinstance(op, (*ELEMENTWISE, ConcatOp))
+        is_large = computes and 4 * elements(value) > elements(cache)
         if not (is_large or isinstance(op, ViewOp | ConstantOp)):
             found.sources.extend({value}.difference(found.sources))
         elif isinstance(op, Op) and op not in found.ops:

@@ -48,6 +48,7 @@ from fuser.passes.tensor.chains import candidates
 from fuser.passes.tensor.factors import Viewed
 from fuser.passes.tensor.graph import (
     any_index,
+    below_views,
     is_half_cast,
     literal,
     made_from,
@@ -102,9 +103,7 @@ def _streamed_products(module: ModuleOp) -> set[MatmulOp]:
 
 
 def _mask_by_gathering(product: MatmulOp) -> None:
-    operand = product.right
-    while isinstance(operand.owner, ViewOp):
-        operand = operand.owner.source
+    operand = below_views(product.right)
     where, shape = operand.owner, shape_of(operand)
     if not isinstance(where, MapOp) or where.op != "where" or not operand.has_one_use():
         return

@@ -1,9 +1,10 @@
-"""Afterwards no op is on constants alone, or has a simpler form that gives the same bits.
+"""Afterwards no op computes from constants alone, or has a simpler form with the same bits.
 
     %one = tensor.constant 1.0
     %y = tensor.map mul(%x, %one)    ->    %x
 
-`x + 0.0` and `x * 0.0` stay for floats: they change -0.0, infinity and NaN.
+`x + 0.0` and `x * 0.0` stay for floats: they change -0.0, infinity and NaN. A check that always
+holds is dropped from the function's `tensor.return`.
 """
 
 from __future__ import annotations
@@ -24,7 +25,14 @@ from fuser.dialects.tensor.builder import Builder
 from fuser.dialects.tensor.compute import CastOp, IotaOp, MapOp, SizeOp, TensorOp
 from fuser.dialects.tensor.views import ViewOp
 from fuser.dialects.types import dtype_of
-from fuser.passes.tensor.graph import COMMUTATIVE, is_empty, literal, operands_of, programs
+from fuser.passes.tensor.graph import (
+    COMMUTATIVE,
+    below_views,
+    is_empty,
+    literal,
+    operands_of,
+    programs,
+)
 from fuser.passes.tensor.rewriting import Replacement, erase_unused, rewrite
 
 _NEUTRAL = {"add": -0.0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "and": -1, "or": 0, "xor": 0}
@@ -95,9 +103,8 @@ def _with_number(b: Builder, op: MapOp, x: SSAValue, number: Number) -> Replacem
 
 def _counts_to(value: SSAValue) -> int | None:
     """A number that all elements are below, if they come from an iota."""
-    while isinstance(value.owner, ViewOp):
-        value = value.owner.source
-    return value.owner.extent.hi if isinstance(value.owner, IotaOp) else None
+    op = below_views(value).owner
+    return op.extent.hi if isinstance(op, IotaOp) else None
 
 
 def _cast(b: Builder, op: CastOp) -> Replacement:

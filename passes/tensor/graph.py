@@ -98,6 +98,13 @@ def any_index(shape: Sequence[Expr]) -> Index:
     return tuple(ZERO if n is ONE else loop_var(f"axis{i}", n) for i, n in enumerate(shape))
 
 
+def below_views(value: SSAValue) -> SSAValue:
+    """The value that `value` is a view of, through any number of views."""
+    while isinstance(value.owner, ViewOp):
+        value = value.owner.source
+    return value
+
+
 def origin(value: SSAValue, index: Sequence[Expr]) -> tuple[SSAValue, Index]:
     """Looks through a few views, to the value and index that element `index` comes from."""
     for _ in range(8):

@@ -27,9 +27,9 @@ from fuser.dialects.dtypes import F32, DType, Number
 from fuser.dialects.index import estimate, product
 from fuser.dialects.tensor.builder import Builder
 from fuser.dialects.tensor.compute import MapOp, ReduceOp
-from fuser.dialects.tensor.views import BroadcastOp, ViewOp
+from fuser.dialects.tensor.views import BroadcastOp
 from fuser.dialects.types import dtype_of
-from fuser.passes.tensor.graph import literal, operands_of
+from fuser.passes.tensor.graph import below_views, literal, operands_of
 from fuser.passes.tensor.rewriting import Replacement, rewrite
 from fuser.passes.tensor.sensitivity import sensitive_values
 
@@ -105,8 +105,7 @@ def _reciprocal(b: Builder, divisor: SSAValue) -> tuple[SSAValue, SSAValue, SSAV
 
 def _is_tame(value: SSAValue) -> bool:
     """Whether each element and its reciprocal are normal numbers, or else zero, infinite or NaN."""
-    while isinstance(value.owner, ViewOp):
-        value = value.owner.source
+    value = below_views(value)
     if (choice := operands_of(value, "where")) and math.isnan(literal(choice[1]) or 0):
         value = choice[2]
     op = value.owner

@@ -13,7 +13,7 @@ from fuser.dialects.tensor.compute import ConstantOp, GatherOp, IotaOp, MatmulOp
 from fuser.dialects.tensor.views import ConcatOp, ViewOp
 from fuser.dialects.types import dtype_of
 from fuser.passes.iterdomain.schedulers.matmul.unpacking import MAX_PARTS
-from fuser.passes.tensor.graph import ELEMENTWISE, elements, size_in_bytes, users
+from fuser.passes.tensor.graph import ELEMENTWISE, below_views, elements, size_in_bytes, users
 
 MAX_OPS = 96
 """The most ops by which a matmul's kernel computes one operand."""
@@ -58,9 +58,7 @@ def _is_local(op: Op) -> bool:
 
 def is_only_multiplied(operand: SSAValue) -> bool:
     """Whether nothing but products needs the operand, so that it does not have to be stored."""
-    while isinstance(operand.owner, ViewOp):
-        operand = operand.owner.source
-    pending = [operand]
+    pending = [below_views(operand)]
     while pending:
         for user in users(pending.pop()):
             if isinstance(user, ViewOp):
