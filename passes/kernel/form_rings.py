@@ -44,6 +44,7 @@ from fuser.passes.kernel.common.edits import (
     span_in,
 )
 from fuser.passes.kernel.common.slices import writers
+from fuser.passes.kernel.common.slots import pitch
 
 
 @dataclass(frozen=True)
@@ -77,15 +78,14 @@ def _form(alloc: AllocOp) -> None:
         if not around:
             _refuse(alloc, "no serial loop holds both its fill and its reads; inline it into one")
         loops[(repeating or around)[0]] = []
-    unit = max(FULL_ALIGNMENT, 8 * alloc.swizzle) // array.dtype.size
-    pitch = -(-array.size.hi // unit) * unit
+    step = pitch(alloc, FULL_ALIGNMENT)
     for op in accesses:
         holders = [loop for loop in ancestors(op) if isinstance(loop, ForOp) and loop in loops]
         if len(holders) != 1:
             _refuse(alloc, "its values outlive an iteration of the loop that fills it")
         loops[holders[0]].append(op)
-        reindex(op, buffer, (holders[0].var % slots * pitch).__add__)
-    larger = Array.of([pitch * slots], array.dtype, memory=array.memory)
+        reindex(op, buffer, (holders[0].var % slots * step).__add__)
+    larger = Array.of([step * slots], array.dtype, memory=array.memory)
     whole = AllocOp(type=larger.ir, swizzle=alloc.swizzle)
     whole.location, whole.result.name_hint = alloc.location, buffer.name_hint
     anchor = next((loop for loop in ancestors(alloc) if loop in loops), alloc)

@@ -34,8 +34,7 @@ class KeepPacked(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for func in walk(op, FuncOp):
             packed = [alloc.result for alloc in walk(func, AllocOp) if _is_packed(alloc)]
-            waits = walk(func, Collective)
-            if packed and waits:
+            if packed and walk(func, Collective):
                 _pin(func.body, packed)
 
 

@@ -104,7 +104,8 @@ def _across_threads(x: Exchange) -> None:
     emit, launch = x.emit, x.launch
     masks: list[int] = []
     lanes: list[tuple[Expr, Expr]] = []  # An index and its extent, for each dimension.
-    warps, groups = list(lanes), list(lanes)
+    warps: list[tuple[Expr, Expr]] = []
+    groups: list[tuple[Expr, Expr]] = []
     for digit, stride, size, is_merged in _digits(x):
         if is_merged:
             in_warp = launch.threads % WARP == 0 and WARP % stride == 0

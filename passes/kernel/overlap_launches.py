@@ -48,11 +48,14 @@ SHORT_BYTES = 128 << 20
 MOST_BARRIERS = 24
 """A kernel with more barriers, such as a sort, is long however little it moves.
 
-It loses most by crowding, so no kernel of its program admits the next one."""
+It loses most by crowding, so no kernel of its program admits the next one.
+"""
 AHEAD = 0.5
-"""A block of a chained scan prefetches for the one that is so many times the multiprocessors on."""
+"""How far ahead a block of a chained scan prefetches, in blocks for each multiprocessor."""
 ROUNDS = 2
-"""The most lines that a thread prefetches of one argument."""
+"""The most cache lines that a thread prefetches of one run of elements."""
+MOST_RUNS = 2
+"""An argument of which a block reads more separate runs than this is not prefetched."""
 
 
 @dataclass(frozen=True)
@@ -125,4 +128,4 @@ def _runs(func: FuncOp, argument: SSAValue, known: Mapping[Var, Expr]) -> dict[E
         runs[start] = max(runs.get(start, 0), (index - start).hi + access.width)
     reached = sum(runs.values()) * estimate(size_of([*launch.bids, launch.rank]))
     is_dense = reached <= 2 * estimate(array_of(argument).size) and all(e.lo >= 0 for e in runs)
-    return runs if is_dense and len(runs) <= ROUNDS else {}
+    return runs if is_dense and len(runs) <= MOST_RUNS else {}

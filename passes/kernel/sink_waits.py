@@ -31,7 +31,7 @@ from fuser.dialects.kernel.rings import RingAcquireOp, RingOp, RingReleaseOp, Ri
 from fuser.dialects.kernel.sync import CommitOp, WaitOp
 from fuser.dialects.kernel.tiles import PinOp
 from fuser.dialects.navigation import block_of
-from fuser.dialects.op import Op, ops_in, walk
+from fuser.dialects.op import Op, walk
 from fuser.dialects.types import array_of
 from fuser.passes.kernel.common.batches import Batch, batches_in
 from fuser.passes.kernel.common.edits import clone, declared_in, detached, guarded
@@ -112,7 +112,7 @@ def _overlap_iterations(batch: Batch) -> bool:
 def _holds_up_to_some_end(guard: Expr, loop: ForOp) -> bool:
     """Whether a guard, once it fails, does so in all later iterations."""
     steps = [stride_of(p.args[0], loop.var) if p.op == "lt" else None for p in conjuncts(guard)]
-    known = guard.vars.isdisjoint(declared_in(loop.body)) and bool(ops_in(loop.body))
+    known = guard.vars.isdisjoint(declared_in(loop.body))
     return known and all(step is not None and step.lo >= 0 for step in steps)
 
 

@@ -37,10 +37,11 @@ from fuser.dialects.types import array_of
 from fuser.passes.kernel.common.edits import substitute_in
 
 PRODUCER_REGISTERS = 24
-"""The least that a warpgroup can keep."""
+"""The fewest registers that each thread of a warpgroup can keep."""
 ROOMY_PRODUCER = 40
 """What a producer keeps unless the consumers hold operands in registers too."""
 CONSUMER_REGISTERS = 240
+"""The most that a consumer asks for."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def _specialize(func: FuncOp, producer: ProducerOp) -> None:
     start = ops.index(producer)
     prologue, work = ops[:start], ops[start + 1 :]
     # A cluster barrier counts every thread. The last one can stay where the two roles rejoin.
-    epilogue = [work.pop()] if _joins_cluster(work[-1]) else []
+    epilogue = [work.pop()] if work and _joins_cluster(work[-1]) else []
     if any(_joins_cluster(op) for top in work for op in walk(top, BarrierOp)):
         raise ScheduleError(
             "a warp specialized kernel cannot exchange values across its cluster", producer.where

@@ -30,7 +30,7 @@ from fuser.dialects.kernel.hopper import FenceOp
 from fuser.dialects.kernel.sync import NAMED_BARRIERS, BarrierOp, CommitOp, WaitOp
 from fuser.dialects.kernel.tiles import MmaOp
 from fuser.dialects.kernel.uniformity import Uniformity
-from fuser.dialects.navigation import block_of
+from fuser.dialects.navigation import ancestors, block_of
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.target import WARPGROUP
 
@@ -75,15 +75,12 @@ def _ends_turn(op: Op) -> bool:
 def _check_uniform(func: FuncOp, turns: list[Turn]) -> None:
     uniformity = Uniformity(func)
     for fence, _ in turns:
-        around = fence.parent_op()
-        while isinstance(around, Op) and around is not func:
-            if uniformity.diverges(around):
-                raise ScheduleError(
-                    "warpgroups can only take turns at a product that they all run equally often; "
-                    "leave out take_turns, or give them the same loops",
-                    fence.where,
-                )
-            around = around.parent_op()
+        if any(map(uniformity.diverges, ancestors(fence))):
+            raise ScheduleError(
+                "warpgroups can only take turns at a product that they all run equally often; "
+                "leave out take_turns, or give them the same loops",
+                fence.where,
+            )
 
 
 def _insert_barriers(func: FuncOp, turns: list[Turn]) -> None:

@@ -15,11 +15,10 @@ from numpy.typing import NDArray
 
 from fuser.dialects.index import ZERO, Const, Expr, Var, evaluate, substitute, unflatten
 from fuser.dialects.kernel.control import Launch, extent_of
-from fuser.dialects.kernel.sync import BarrierOp
+from fuser.dialects.kernel.sync import NAMED_BARRIERS, BarrierOp
 from fuser.dialects.target import WARP
 
 Table = NDArray[np.int64]
-NAMED_BARRIERS = 15
 
 
 def as_thread(launch: Launch, thread: Expr) -> dict[Var, Expr]:
@@ -31,12 +30,12 @@ def as_thread(launch: Launch, thread: Expr) -> dict[Var, Expr]:
 def slab_barrier(launch: Launch) -> BarrierOp | None:
     """A named barrier for each *slab*: the threads that agree in the block's last dimension.
 
-    There is none unless a slab is whole warps, and there are enough names.
+    There is none unless a slab is whole warps, and there are enough names besides the block's own.
     """
     slab = next((tid for tid in launch.tids[:0:-1] if tid.hi), None)
-    if slab is None or slab.hi >= NAMED_BARRIERS or launch.threads // (slab.hi + 1) % WARP:
+    if slab is None or (count := slab.hi + 1) >= NAMED_BARRIERS or launch.threads // count % WARP:
         return None
-    return BarrierOp(id=slab + 1, threads=launch.threads // (slab.hi + 1))
+    return BarrierOp(id=slab + 1, threads=launch.threads // count)
 
 
 def separate(

@@ -40,9 +40,12 @@ class Counter:
         return [now, bind, following, narrow, StoreOp(narrow.result, self.cell, ZERO)]
 
 
-def pitch(alloc: AllocOp) -> int:
-    """The elements from one slot to the next, which keep each aligned as TMA needs."""
-    unit = max(LINE, 8 * alloc.swizzle) // alloc.array.dtype.size
+def pitch(alloc: AllocOp, alignment: int = LINE) -> int:
+    """The elements from one slot to the next, which keep each aligned and its swizzle in phase.
+
+    `alignment` is in bytes, and is by default what TMA needs.
+    """
+    unit = max(alignment, 8 * alloc.swizzle) // alloc.array.dtype.size
     return -(-int(alloc.array.size.hi) // unit) * unit
 
 
