@@ -49,7 +49,7 @@ class Loops:
         outer, inner = self.stage.split(at, factor, shift=shift).loops[at : at + 2]
         return outer.axis, inner.axis
 
-    def arrange(self, *loops: tuple[Axis, str]) -> None:
+    def arrange(self, *loops: Bound) -> None:
         """Puts the axes in this order, each with its kind."""
         present = [(axis, kind) for axis, kind in loops if axis is not None]
         self._put_first([axis for axis, _ in present])

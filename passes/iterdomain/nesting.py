@@ -90,11 +90,8 @@ class Nesting:
             if self._may_share(stage, level):
                 parts = {id(groups[c]): groups[c] for c in self.consumers[stage]}
                 union = [stage, *(member for part in parts.values() for member in part)]
-                if len(parts) == 1 and self.later[stage] == self.consumers[stage]:
-                    legal = True
-                else:
-                    legal = self._is_one_loop(stage, union, groups, level)
-                if legal:
+                joins_one = len(parts) == 1 and self.later[stage] == self.consumers[stage]
+                if joins_one or self._is_one_loop(union, groups, level):
                     self.shared[stage].append(self.loops[stage][level].axis)
                     groups.update(dict.fromkeys(union, union))
         return [self._nest(group, level) for group in self._in_order(stages, groups)]
@@ -117,9 +114,12 @@ class Nesting:
         return reads_in_step(stage, consumers, axis)
 
     def _is_one_loop(
-        self, stage: Stage, union: list[Stage], groups: dict[Stage, list[Stage]], level: int
+        self, union: list[Stage], groups: dict[Stage, list[Stage]], level: int
     ) -> bool:
-        """Whether `union` can share a loop: no member waits, even indirectly, for its end."""
+        """Whether `union` can share a loop: no member waits, even indirectly, for its end.
+
+        Its first member is the stage that asks to join the others.
+        """
         members = set(union)
         for member in union[1:]:
             if len(self.shared[member]) <= level and not members.isdisjoint(self.consumers[member]):

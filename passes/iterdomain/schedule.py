@@ -26,8 +26,8 @@ __all__ = ["Schedule", "Stage"]
 class Schedule:
     """The stages of one fusion. A manual schedule receives this, and so does a scheduler.
 
-    In `stages`, each comes after those that it reads. `inputs` and `outputs` are
-    in the order of the function's arguments and results, and `s["t"]` is the stage tagged "t".
+    In `stages`, each comes after those that it reads. `inputs` and `outputs` are in the order of
+    the function's arguments and results, and `s["t"]` is the stage tagged "t".
     """
 
     def __init__(self, target: Target, axes: Axes) -> None:

@@ -159,8 +159,10 @@ class Stage:
         checks.choice(self, "value for warp_specialized", warp_specialized, (False, True))
         if not self.values or self.reducers:
             raise self.error("cannot be a circular buffer; use cache_after, and buffer the cache")
-        if not isinstance(stages, Integral) or not 2 - warp_specialized <= stages <= MAX_STAGES:
-            raise self.error(f"a circular buffer has 2 to {MAX_STAGES} stages, not {stages!r}")
+        least = 1 if warp_specialized else 2
+        if not isinstance(stages, Integral) or not least <= stages <= MAX_STAGES:
+            allowed = f"{least} to {MAX_STAGES} stages"
+            raise self.error(f"a circular buffer has {allowed}, not {stages!r}")
         self.buffers, self.specialized = int(stages), warp_specialized
         return self
 

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from fuser.passes.iterdomain.stage import Stage
 
 ROW_LANES, PAIR, ROWS_OF_LANES = 4, 2, 8
+"""4 lanes share a row of an accumulator, with 2 adjacent columns each. A warp has 8 such rows."""
 WARP_ROWS = 16
+"""The rows of an accumulator that one warp holds. Each lane has two of them, 8 apart."""
 
 
 def multiplies(stage: Stage) -> bool:

@@ -102,6 +102,7 @@ def _reached(joined: ConcatOp | PadOp, axis: int, spans: Sequence[Span]) -> set[
 
 
 def _ends(op: Op, axis: int, spans: Sequence[Span]) -> bool:
+    """Whether `op` reduces the joined axis, or takes a slice from just one piece."""
     if isinstance(op, ReduceOp):
         return axis in op.axes
     return isinstance(op, SliceOp) and _holder(op, axis, spans) is not None

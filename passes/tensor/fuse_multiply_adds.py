@@ -3,7 +3,9 @@
     %p = tensor.map mul(%a, %b)
     %y = tensor.map add(%p, %c)    ->    %y = tensor.map fma(%a, %b, %c)
 
-A product with two uses stays, so that both see the same rounded value. Nothing later contracts.
+A product with two uses stays, so that both see the same rounded value. The CUDA compiler is told
+to fuse none itself. The terms of a `sum` reduction are not this pass's: `lower-to-kernel` adds
+each product to its sum by an `fma`, whatever else uses that product.
 """
 
 from __future__ import annotations

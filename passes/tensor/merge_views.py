@@ -4,8 +4,8 @@
     %b = tensor.permute %a by [1, 0]               ->    %b = tensor.broadcast %x to [8, 4] axes [0]
 
 A slice that lies within one part of a concat or a pad becomes a slice of that part, or a
-constant. One that lies wholly in or out of what an assignment to a slice has changed reads the new
-or the old values.
+constant. An assignment to a slice arrives as a `where` between new and old values. A slice of that
+`where` which lies wholly inside or outside the assigned part reads the new or the old ones alone.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Afterwards every reduction and scan combines more than one element.
+"""Afterwards no `tensor.reduce` or `tensor.scan` runs along only axes of extent 1.
 
     %s = tensor.reduce sum(%x) over [1]    ->    %s = tensor.reshape %x to [8]      (%x is [8, 1])
 

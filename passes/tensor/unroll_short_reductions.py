@@ -30,6 +30,7 @@ from fuser.passes.tensor.graph import programs
 from fuser.passes.tensor.rewriting import Replacement, rewrite
 
 MAX_TERMS = 8
+"""The most elements that a reduction may have to be written out."""
 
 
 @dataclass(frozen=True)
