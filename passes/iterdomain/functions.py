@@ -70,34 +70,41 @@ def load(function: FuncOp, target: Target) -> Schedule:
         elif isinstance(op, StageOp):
             fields = {name: getattr(op, field) for field, name in _FIELDS.items()}
             stage = Stage(schedule, **fields, where=op.where)
-            _check_loops(op, stage)
+            flaw = flaw_in_loops(stage)
+            op.check(not flaw, flaw)
+            is_local = stage.memory == "local" or not stage.reducers
+            op.check(is_local, "a reduction is local; copy its result")
             stage.values, stage.writes = _load_body(op.body, sources)
             sources.update({result: (stage, part) for part, result in enumerate(op.results)})
             schedule.stages.append(stage)
     return schedule
 
 
-def _check_loops(op: StageOp, stage: Stage) -> None:
-    """Checks that the loops visit each point of the domain once, and keep kept axes apart."""
+def flaw_in_loops(stage: Stage) -> str:
+    """Why the loops do not visit each point of the domain once with kept axes apart, or ""."""
     leaves, seen = set(stage.domain), set(stage.domain)
     steps = stage.schedule.axes.between(stage.domain, [axis for axis, _ in stage.loops])
     for step in steps:
-        derives = leaves.issuperset(step.inputs) and seen.isdisjoint(step.outputs)
-        op.check(derives, "its loops do not derive from its domain")
+        if not (leaves.issuperset(step.inputs) and seen.isdisjoint(step.outputs)):
+            return "its loops do not derive from its domain"
         leaves = leaves.difference(step.inputs).union(step.outputs)
         seen.update(step.outputs)
-    op.check(leaves == {axis for axis, _ in stage.loops}, "its loops do not cover its domain")
-    op.check(seen.issuperset([*stage.keeps, *stage.guards]), "names an axis that is not its own")
+    if leaves != {axis for axis, _ in stage.loops}:
+        return "its loops do not cover its domain"
+    if not seen.issuperset([*stage.keeps, *stage.guards]):
+        return "names an axis that is not its own"
     kept = stage.kept_axes
     for step in steps:
-        op.check(needs(step) <= seen, "is shifted by an axis that is not its own")
-        if not kept.isdisjoint(step.inputs):
-            mixes = not needs(step) <= kept and not isinstance(step, MergeOp)
-            op.check(not mixes, "mixes a kept axis with a reduced one")
+        if not needs(step) <= seen:
+            return "is shifted by an axis that is not its own"
+        mixes = not kept.isdisjoint(step.inputs) and not needs(step) <= kept
+        if mixes and not isinstance(step, MergeOp):
+            return "mixes a kept axis with a reduced one"
     merged = {a for parts in stage.mixed_loops.values() for a in parts}
     used = {axis for step in steps if not kept.isdisjoint(step.outputs) for axis in step.inputs}
-    op.check(kept <= leaves | merged | used, "splits an axis of which only a part is reduced")
-    op.check(stage.memory == "local" or not stage.reducers, "a reduction is local; copy its result")
+    if not kept <= leaves | merged | used:
+        return "splits an axis of which only a part is reduced"
+    return ""
 
 
 def _load_body(

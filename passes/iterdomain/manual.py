@@ -16,7 +16,7 @@ from fuser.dialects.iterdomain.stages import Loop
 from fuser.dialects.op import Op, walk
 from fuser.dialects.tensor.host import CallOp
 from fuser.passes.iterdomain import tensor_cores, values
-from fuser.passes.iterdomain.functions import save, schedules
+from fuser.passes.iterdomain.functions import flaw_in_loops, save, schedules
 from fuser.passes.iterdomain.schedule import Schedule
 from fuser.passes.iterdomain.stage import Stage
 from fuser.passes.iterdomain.values import Value
@@ -45,6 +45,8 @@ class ManualSchedule(ModulePass):
                 schedule.settle()
                 for output in attached:
                     _attach(output)
+                for stage in schedule.stages:
+                    _check_loops(stage)
                 save(function, schedule)
 
     def _run_plan(self, schedule: Schedule) -> None:
@@ -68,6 +70,15 @@ def _check_walk(stage: Stage) -> None:
                 "`columns`, and leave the outer part as it is",
                 note.detail,
             )
+
+
+def _check_loops(stage: Stage) -> None:
+    """Primitives that are each allowed may together leave loops that cannot be run."""
+    if flaw := flaw_in_loops(stage):
+        raise stage.error(
+            f"{flaw}; after merging a kept axis with a reduced one, only bind the result to "
+            "threads, and after rfactor, do not reset the loops of the new stage"
+        )
 
 
 def _prepare_overlap(product: Stage) -> None:

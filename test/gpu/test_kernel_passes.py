@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support.handwritten import Kernel, blank, integers
 
+import fuser
 from fuser.dialects.errors import ScheduleError
 from fuser.dialects.module import to_text
 from fuser.pipelines.pipeline import Pipeline
@@ -364,3 +365,17 @@ def test_a_row_that_each_block_looks_up_for_itself_is_not_multicast(device):
 def test_tma_refuses_rows_that_each_thread_looks_up_for_itself():
     with pytest.raises(ScheduleError, match="one thread knows where its whole tile lies"):
         gathered_by_tma("block [512, 2, 1]", alloc("s", 1024) + tma_row("tid.y", "tid.y * 512"))
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda total: total.merge(0).reverse(0).parallelize(0, "TIDx"),
+        lambda total: total.merge(0).parallelize(0, "TIDx").cache_before(),
+        lambda total: total.split(1, 4).rfactor([2]).reset_loops(),
+    ],
+)
+def test_loops_that_cannot_be_run_are_blamed_on_the_schedule(steps):
+    fused = fuser.jit(lambda x: x.sum(1), schedule=lambda s: steps(s.reductions[0]), device="sim")
+    with pytest.raises(ScheduleError, match="after merging a kept axis with a reduced one"):
+        fused.lower(integers(4, 8))
