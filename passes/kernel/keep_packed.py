@@ -34,7 +34,8 @@ class KeepPacked(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for func in walk(op, FuncOp):
             packed = [alloc.result for alloc in walk(func, AllocOp) if _is_packed(alloc)]
-            if packed and walk(func, Collective):
+            waits = walk(func, Collective)
+            if packed and waits:
                 _pin(func.body, packed)
 
 
