@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from xdsl.parser import Parser
 
 from fuser.dialects.dtypes import BY_NAME, DType, Number
@@ -79,6 +80,7 @@ def _parse_number(parser: Parser) -> Number:
 
 
 def _spell_number(value: Number) -> str:
+    value = value.item() if isinstance(value, np.generic) else value
     if not isinstance(value, float):
         return json.dumps(value)
     text = repr(value)

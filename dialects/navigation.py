@@ -27,8 +27,9 @@ def block_of(op: Operation) -> Block:
     return op.parent
 
 
-def users(buffer: SSAValue) -> list[Op]:
-    found = dict.fromkeys(use.operation for use in buffer.uses)
+def users(value: SSAValue) -> list[Op]:
+    """The ops that use `value`, each once."""
+    found = dict.fromkeys(use.operation for use in value.uses)
     return [op for op in found if isinstance(op, Op)]
 
 

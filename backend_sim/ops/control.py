@@ -7,8 +7,8 @@ from xdsl.ir import Block
 from fuser.backend_sim.compiler import Compiler, Label, Step, translate
 from fuser.backend_sim.lanes import Strand, varies
 from fuser.dialects.errors import IndexOutOfRangeError, IRError
-from fuser.dialects.index import TRUE, Expr, less, loop_var
-from fuser.dialects.kernel.control import AssertOp, ForOp, IfOp, LetOp, RequireOp, is_size
+from fuser.dialects.index import TRUE, Expr, is_size, less, loop_var
+from fuser.dialects.kernel.control import AssertOp, ForOp, IfOp, LetOp, RequireOp
 from fuser.dialects.kernel.rings import ProducerOp, RingOp
 from fuser.dialects.kernel.sync import CombineOp
 

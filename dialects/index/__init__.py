@@ -30,6 +30,7 @@ from fuser.dialects.index.walk import (
     estimate,
     evaluate,
     flatten,
+    is_size,
     row_major,
     stride_of,
     substitute,
@@ -39,6 +40,6 @@ from fuser.dialects.index.walk import (
 __all__ = [
     "FALSE", "ONE", "TRUE", "ZERO", "Const", "Expr", "Var", "add", "all_of", "bounded", "ceildiv",
     "conjuncts", "const", "divides", "equal", "estimate", "evaluate", "expr", "flatten",
-    "holds_for_all", "less", "loop_var", "maximum", "minimum", "multiply", "product", "row_major",
-    "stride_of", "substitute", "symbol", "total", "unflatten", "xor",
+    "holds_for_all", "is_size", "less", "loop_var", "maximum", "minimum", "multiply", "product",
+    "row_major", "stride_of", "substitute", "symbol", "total", "unflatten", "xor",
 ]  # fmt: skip

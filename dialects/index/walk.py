@@ -64,6 +64,11 @@ def evaluate(e: Expr, values: Mapping[str, Any]) -> Any:
     return _COMPUTE[e.op](*(evaluate(arg, values) for arg in e.args))
 
 
+def is_size(e: Expr) -> bool:
+    """Whether `e` depends only on symbols, so that the host knows it before a launch."""
+    return all(v.hint is not None for v in e.vars)
+
+
 def estimate(e: Expr) -> int:
     """A typical value of a size, for heuristics: each symbol counts as its hint."""
     return int(evaluate(e, {v.name: v.lo if v.hint is None else v.hint for v in e.vars}))

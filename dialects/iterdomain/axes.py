@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from xdsl.parser import Parser
 
 from fuser.dialects.fields import DECLARATION, EXPR, FLAG, VAR, WORD, one_of
-from fuser.dialects.index import ONE, ZERO, Const, Expr, Var, ceildiv, loop_var, xor
+from fuser.dialects.index import ONE, ZERO, Const, Expr, Var, ceildiv, is_size, loop_var, xor
 from fuser.dialects.index.parse import declare
-from fuser.dialects.kernel.control import extent_of, is_size
+from fuser.dialects.kernel.control import extent_of
 from fuser.dialects.op import Op, Prop
 
 

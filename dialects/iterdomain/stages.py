@@ -10,9 +10,9 @@ from xdsl.parser import Parser
 
 from fuser.dialects.dtypes import ATOMIC_OPS, ATOMIC_TYPES, I64, U32, combines
 from fuser.dialects.fields import CONDITION, EXPRS, FLAG, INT, TEXT, VAR, VARS, Kind, many, one_of
-from fuser.dialects.index import TRUE, Expr, Var
+from fuser.dialects.index import TRUE, Expr, Var, is_size
 from fuser.dialects.iterdomain.axes import AxisOp, Transform
-from fuser.dialects.kernel.control import LOOP_KINDS, extent_of, is_size
+from fuser.dialects.kernel.control import LOOP_KINDS, extent_of
 from fuser.dialects.kernel.tiles import INSTRUCTION
 from fuser.dialects.op import READING, Body, Op, Operand, Operands, Prop
 from fuser.dialects.reducers import REDUCERS

@@ -23,7 +23,17 @@ from fuser.dialects.fields import (
     Kind,
     one_of,
 )
-from fuser.dialects.index import Expr, Var, all_of, equal, evaluate, flatten, loop_var, product
+from fuser.dialects.index import (
+    Expr,
+    Var,
+    all_of,
+    equal,
+    evaluate,
+    flatten,
+    is_size,
+    loop_var,
+    product,
+)
 from fuser.dialects.index.parse import declare
 from fuser.dialects.navigation import ancestors
 from fuser.dialects.op import Body, Op, Operand, Prop, where_of
@@ -83,11 +93,6 @@ class Launch:
 def extent_of(v: Var) -> Expr:
     assert v.extent is not None
     return v.extent
-
-
-def is_size(e: Expr) -> bool:
-    """Whether `e` depends only on symbols, so that the host knows it before a launch."""
-    return all(v.hint is not None for v in e.vars)
 
 
 def size_of(variables: Iterable[Var]) -> Expr:

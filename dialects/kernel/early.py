@@ -29,7 +29,7 @@ class AdmitNextOp(EarlyOp):
 class PrefetchOp(EarlyOp):
     """Has L2 fetch the line with an element of an argument. That cannot make a later read stale."""
 
-    name = "kernel.prefetch"
+    name = "kernel.fetch_line"
     syntax = "$array[$index]{ if $mask}"
     array = Operand("array")
     index = Prop(EXPR)

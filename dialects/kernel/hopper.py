@@ -18,8 +18,8 @@ from xdsl.irdl import irdl_attr_definition
 from fuser.dialects.dtypes import U64, DType
 from fuser.dialects.errors import IRError
 from fuser.dialects.fields import EXPR, EXPRS, FLAG, INT, INTS, one_of
-from fuser.dialects.index import ONE, ZERO, Expr, divides, xor
-from fuser.dialects.kernel.control import FuncOp, is_size
+from fuser.dialects.index import ONE, ZERO, Expr, divides, is_size, xor
+from fuser.dialects.kernel.control import FuncOp
 from fuser.dialects.kernel.memory import MemoryOp
 from fuser.dialects.kernel.sync import Collective
 from fuser.dialects.op import Op, Operand, Prop

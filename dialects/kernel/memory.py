@@ -9,8 +9,7 @@ from xdsl.ir import Attribute, Block, SSAValue
 
 from fuser.dialects.dtypes import ATOMIC_OPS, ATOMIC_TYPES, F32, combines
 from fuser.dialects.fields import CONDITION, COUNT, EXPR, EXPRS, FLAG, INT, one_of
-from fuser.dialects.index import ONE, TRUE, Const, Expr, divides
-from fuser.dialects.kernel.control import is_size
+from fuser.dialects.index import ONE, TRUE, Const, Expr, divides, is_size
 from fuser.dialects.limits import MAX_STAGES
 from fuser.dialects.op import READING, Op, Operand, Prop, walk
 from fuser.dialects.types import Array, array_of, dtype_of

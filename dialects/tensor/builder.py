@@ -48,7 +48,10 @@ class Builder:
     def insert(self, op: _Op) -> _Op:
         self._count += 1
         if self._count > MAX_OPS:
-            raise IRError(f"a module holds at most {MAX_OPS} ops")
+            raise IRError(
+                f"a module holds at most {MAX_OPS} ops. Python loops are unrolled, so "
+                " call the jitted function in the loop instead"
+            )
         if self.location is not None:
             op.location = self.location
         if self.before is None:

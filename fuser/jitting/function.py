@@ -333,6 +333,8 @@ def jit(
             raise ArgumentError(f"a pipeline is a fuser.Pipeline, not {pipeline!r}")
         if device is not None and not _is_cuda(device):
             device = find_device(device)
+        if tf32 and schedule is not None:
+            raise ArgumentError("tf32 is for automatic schedules; write MatmulSchedule(tf32=True)")
         if tf32:
             pipeline = (pipeline or Pipeline.default()).with_tf32()
         if schedule is not None:

@@ -63,7 +63,7 @@ class Surroundings:
         self.reads: list[Read] = []
         self.draws_at: str | None = None
         """The line that drew random numbers: "" if it is unknown, and None if no line did."""
-        self._generators: dict[str, Any] = {}
+        self._generators: dict[str, list[Any]] = {}
         self._mentions_random = ""
         self._seen: set[tuple[types.CodeType, int]] = set()
         self._visit(fn, args, kwargs)
@@ -95,7 +95,9 @@ class Surroundings:
 
     def _random_states(self) -> dict[str, Any]:
         """Each generator's state, by the line that names it. The global ones are under no line."""
-        states: dict[str, Any] = {line: _state(each) for line, each in self._generators.items()}
+        states: dict[str, Any] = {
+            line: [*map(_state, named)] for line, named in self._generators.items()
+        }
         shared = [random, np.random]
         if "torch" in sys.modules:
             shared.append(sys.modules["torch"].default_generator)
@@ -158,7 +160,7 @@ class Surroundings:
         in_library = False
         while later and not _is_data(value):
             if _is_generator(value):
-                self._generators[where] = value
+                self._generators.setdefault(where, []).append(value)
             if isinstance(value, types.ModuleType):
                 in_library = _is_library(value.__name__, getattr(value, "__file__", None))
             key, kind = later[0].argval, later[0].opname

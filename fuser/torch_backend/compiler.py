@@ -165,7 +165,10 @@ def _name(region: Region, recipe: Recipe) -> str:
         return [Kind.MATMUL, Kind.REDUCTION, Kind.OTHER, Kind.POINTWISE, kind].index(kind)
 
     names = [packet(node).__name__.strip("_") for node in sorted(region.steps, key=rank)]
-    mark = f"r{zlib.crc32(str((names, recipe.arrays)).encode()) % (1 << 16):04x}"
+    steps = [
+        (op_name(n), s.args, s.kwargs) for n, s in zip(region.steps, recipe.steps, strict=True)
+    ]
+    mark = f"r{zlib.crc32(str((steps, recipe.outputs, recipe.arrays)).encode()) % (1 << 24):06x}"
     return "_".join([*[name for name in dict.fromkeys(names) if name != "getitem"][:4], mark])
 
 

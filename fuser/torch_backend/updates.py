@@ -92,7 +92,7 @@ def spare_copies_for_custom_ops(graph: Graph) -> None:
             later = {x for end, x in reads[memory] if end >= position[update]}
             if later - {update, write_back} or not _is_given_once(base, update):
                 continue
-            if _is_temporary(base):
+            if _passes_values(base):
                 aot.update_original(update, number)
             elif write_back and new and write_back.args[1] is not base:
                 new_reads = reads[storage(new)]
@@ -112,11 +112,11 @@ def _is_given_once(base: Node, update: Node) -> bool:
     return [*map(storage, given)].count(storage(base)) == 1
 
 
-def _is_temporary(node: Node) -> bool:
+def _passes_values(node: Node) -> bool:
     """Whether the node's memory is surely made by the graph, and shared only with its views."""
     while aot.is_view(node):
         node = node.all_input_nodes[0]
     if node.target is operator.getitem:
         source = node.all_input_nodes[0]
-        return source.target is aot.ON_COPIES or _is_temporary(source)
+        return source.target is aot.ON_COPIES or _passes_values(source)
     return packet(node) in EMPTY or (kind_of(node) is not None and not mutated(node))

@@ -176,7 +176,8 @@ class StandIn:
         return np.asarray(self.known("making or using a NumPy array", NOT_NUMPY), dtype)
 
     def __bool__(self) -> bool:
-        return bool(self.known("a branch or bool()", "choose with np.where(condition, a, b)"))
+        way_out = "use np.where for `if`, & and | for `and` and `or`, and np.maximum for max()"
+        return bool(self.known("a branch or bool()", way_out))
 
     def __int__(self) -> int:
         return int(self.known("int()"))

@@ -35,6 +35,8 @@ from fuser.tracing.tree import leaves, map_leaves
 
 _OF_EMPTIED_ARRAYS = re.compile(r"arrays used as indices|dtype\('O'\)|not aligned")
 """What NumPy says when it is given one of the arrays that `fresh` has emptied."""
+_OF_TORCH = re.compile(r"'int' object is not callable|argument '(keep)?dim'|interpret 'torch\.")
+"""What `x.size(0)`, `x.sum(dim=0)` and `x.astype(torch.half)` raise."""
 _OF_FLAT = "Error setting single item"
 """What it says when a tracer is assigned to an element of a real array's `.flat`."""
 
@@ -138,6 +140,8 @@ def _try(
     except (TraceError, ValueError, IndexError, TypeError) as error:
         if failed := _failed_call_of_scipy(error):
             raise failed from error
+        if _OF_TORCH.search(str(error)):
+            error.add_note("A jitted function is NumPy code, even if its arguments are PyTorch's.")
         if isinstance(error, TraceError):
             raise
         if isinstance(error.__cause__, ValuesNeededError):

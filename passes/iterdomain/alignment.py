@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from fuser.dialects.index import ONE, Expr, Var, const, divides, less, loop_var, stride_of
+from fuser.dialects.index import ONE, Expr, Var, const, divides, is_size, less, loop_var, stride_of
 from fuser.dialects.kernel.control import extent_of, size_of
 from fuser.passes.iterdomain.schedule import Schedule
 from fuser.passes.iterdomain.stage import Stage
@@ -34,7 +34,7 @@ def _pieces(stage: Stage, e: Expr) -> Iterator[tuple[Var, Expr]]:
     """The axes of `stage` in which `e` is linear, each with its stride."""
     for axis in stage.domain:
         stride = stride_of(e, axis) if axis in e.vars else None
-        if stride is not None and all(v.hint is not None for v in stride.vars):
+        if stride is not None and is_size(stride):
             yield axis, stride
 
 
@@ -76,9 +76,9 @@ def _cuts(schedule: Schedule) -> Iterator[tuple[Stage, Var, Expr]]:
     for stage, axis, stride, place in wishes:
         if min(stride.lo, place.lo) > 0 and place is not stride and divides(stride, place):
             inner, extent = place // stride, extent_of(axis)
-            is_size = all(v.hint is not None for v in inner.vars) and inner.hi > 1
+            is_long = is_size(inner) and inner.hi > 1
             has_room = len(stage.domain) < _MAX_AXES
-            if is_size and has_room and inner is not extent and divides(inner, extent):
+            if is_long and has_room and inner is not extent and divides(inner, extent):
                 yield stage, axis, inner
 
 

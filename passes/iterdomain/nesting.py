@@ -49,7 +49,7 @@ def overwriters_of(stages: Sequence[Stage]) -> dict[Stage, list[Stage]]:
     """For each stage, the others that write an argument that it reads."""
     writers: dict[Stage, list[Stage]] = {}
     for stage in stages:
-        for write in (write for write in stage.writes if not write.stage.is_temporary):
+        for write in (write for write in stage.writes if not write.stage.passes_values):
             writers.setdefault(write.stage, []).append(stage)
     return {
         stage: [w for read in stage.reads for w in writers.get(read.stage, ()) if w is not stage]

@@ -194,12 +194,12 @@ class Schedule:
     def add_temporary(self, label: str, axes: Sequence[Var], dtype: DType) -> Stage:
         """A new array in global memory, which one launch can write and a later one read."""
         array = Array.of([extent_of(axis) for axis in axes], dtype)
-        temporary = Stage(self, label, (), (), (), array=array, is_temporary=True)
+        temporary = Stage(self, label, (), (), (), array=array, passes_values=True)
         self.arguments.append(temporary)
         return temporary
 
     def add_mailbox(self, array: Array) -> Stage:
-        return Stage(self, "mailbox", (), (), (), array=array, is_temporary=True, is_mailbox=True)
+        return Stage(self, "mailbox", (), (), (), array=array, passes_values=True, is_mailbox=True)
 
     def fuse(self, stages: Sequence[Stage]) -> Stage:
         """Makes one stage of independent ones with one domain, so that common values are shared.

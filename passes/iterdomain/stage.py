@@ -62,7 +62,8 @@ class Stage:
     guards: tuple[Var, ...] = ()
     owners: tuple[str, ...] = ()
     array: Array | None = None
-    is_temporary: bool = False
+    passes_values: bool = False
+    """Whether a read of this array sees what the kernel wrote, and not what was there before."""
     is_mailbox: bool = False
     finisher: Stage | None = None
     where: str = ""

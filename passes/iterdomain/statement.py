@@ -16,6 +16,7 @@ from fuser.dialects.index import (
     bounded,
     conjuncts,
     const,
+    is_size,
     maximum,
     minimum,
     stride_of,
@@ -229,8 +230,7 @@ class Statement:
         offset, view = access.stage.array.offset(access.index), {}
         for axis in self.stage.domain:
             stride = stride_of(offset, axis)
-            even = stride is not None and all(v.hint is not None for v in stride.vars)
-            view[axis] = stride if even and stride is not None else ZERO
+            view[axis] = stride if stride is not None and is_size(stride) else ZERO
         rest = offset - total(axis * stride for axis, stride in view.items())
         for step in self.stage.transforms:
             merges = isinstance(step, MergeOp) and step.outer in view and step.inner in view

@@ -142,7 +142,8 @@ class _Kernel:
         if isinstance(op, BarrierOp):
             wider = (b for group, b in self.barriers.items() if group >= self.group)
             alike = any((op.id, op.threads) == (b.id, b.threads) for b in wider)
-            return _Summary(cuts=not op.half and (alike or op.threads in (0, self.launch.threads)))
+            is_whole = alike or op.threads in (0, self.launch.threads)
+            return _Summary(cuts=is_whole and not op.half and not op.relaxed)
         if isinstance(op, WaitOp):
             landed = self.in_flight[op.queue]
             if not op.pending:

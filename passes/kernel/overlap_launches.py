@@ -7,7 +7,7 @@ have L2 fetch what later blocks will read.
 
     kernel.func @f(%w, %x, %y) {              kernel.func @f(%w, %x, %y) {
       ... kernel.load %w[bid.x * 4096           kernel.admit_next
-            + tid.x * 8] ...                    kernel.prefetch %w[bid.x * 4096 + tid.x * 64] if ...
+            + tid.x * 8] ...                    kernel.fetch_line %w[bid.x * 4096 + tid.x * 64]
     }                                           ... kernel.load %w[bid.x * 4096 + tid.x * 8] ...
 """
 

@@ -14,8 +14,7 @@ from fuser.dialects.tensor.compute import CastOp, ConstantOp, MatmulOp, ProductO
 from fuser.dialects.tensor.views import ConcatOp, ViewOp
 from fuser.dialects.types import dtype_of
 from fuser.passes.iterdomain.schedulers.chain.problem import ENOUGH_ROWS
-from fuser.passes.tensor.graph import ELEMENTWISE, elements, size_in_bytes
-from fuser.passes.tensor.graph import below_views as below_views
+from fuser.passes.tensor.graph import ELEMENTWISE, below_views, elements, size_in_bytes
 from fuser.passes.tensor.prologues import MAX_OPS, Prologue, is_only_multiplied
 
 MAX_SOURCES = 3

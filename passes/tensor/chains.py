@@ -16,6 +16,7 @@ from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import BF16, F16, F32, F64, I8
 from fuser.dialects.index import Expr, Var, const, estimate
+from fuser.dialects.navigation import users
 from fuser.dialects.op import Op, ops_in
 from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.tensor.compute import GroupedMatmulOp, MatmulOp, ReduceOp, TensorOp
@@ -23,7 +24,7 @@ from fuser.dialects.tensor.views import ConcatOp, PadOp, SliceOp, ViewOp
 from fuser.dialects.types import array_of, dtype_of
 from fuser.passes.iterdomain.schedulers.chain.plan import MOST_FEATURES
 from fuser.passes.tensor.factors import block_scaled, factor_of
-from fuser.passes.tensor.graph import ELEMENTWISE, elements, made_from, operands_of, programs, users
+from fuser.passes.tensor.graph import ELEMENTWISE, elements, made_from, operands_of, programs
 
 MAX_OPS = 128
 """The most ops between the first product of a chain and its ends."""

@@ -24,12 +24,13 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from fuser.dialects.index import ONE, TRUE, ZERO, Expr, all_of, less
+from fuser.dialects.navigation import users
 from fuser.dialects.op import Op, ops_in
 from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.tensor.compute import CastOp, MapOp, MatmulOp, ReduceOp
 from fuser.dialects.tensor.views import ConcatOp, PadOp, SliceOp, ViewOp
 from fuser.passes.tensor.chains import MAX_OPS
-from fuser.passes.tensor.graph import ELEMENTWISE, elements, programs, users
+from fuser.passes.tensor.graph import ELEMENTWISE, elements, programs
 from fuser.passes.tensor.merge_views import merge_view
 from fuser.passes.tensor.rewriting import erase_unused, replace
 from fuser.passes.tensor.unroll_short_reductions import MAX_TERMS, merge_states

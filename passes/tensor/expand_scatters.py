@@ -19,12 +19,13 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from fuser.dialects.index import ONE, ZERO, const
+from fuser.dialects.navigation import users
 from fuser.dialects.reducers import identity_of
 from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.tensor.composite import flat_index
 from fuser.dialects.tensor.compute import IotaOp, ScatterOp
 from fuser.dialects.tensor.host import WriteOp
-from fuser.passes.tensor.graph import any_index, elements, origin, users, without_ones
+from fuser.passes.tensor.graph import any_index, elements, origin, without_ones
 from fuser.passes.tensor.rewriting import Replacement, rewrite
 
 COPIES, RUN = 128, 1024

@@ -18,10 +18,11 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from fuser.dialects.index import product
+from fuser.dialects.navigation import users
 from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.tensor.compute import CastOp, MapOp, ReduceOp, SizeOp
 from fuser.dialects.tensor.views import ReshapeOp
-from fuser.passes.tensor.graph import any_index, literal, operands_of, origin, reduction_at, users
+from fuser.passes.tensor.graph import any_index, literal, operands_of, origin, reduction_at
 from fuser.passes.tensor.rewriting import Replacement, rewrite
 from fuser.passes.tensor.sensitivity import sensitive_values
 

@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import BF16, F16, F32, Number
 from fuser.dialects.index import ONE, ZERO, Expr, estimate, loop_var
+from fuser.dialects.navigation import users
 from fuser.dialects.op import Op, ops_in
 from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.tensor.compute import CastOp, ConstantOp, MapOp, ReduceOp, TagOp
@@ -35,12 +36,6 @@ def signature(op: Op) -> Hashable:
         return op.op
     properties = sorted((name, repr(getattr(op, name))) for name in op.properties)
     return op.name, *properties, op.array if isinstance(op, ConstantOp) else None
-
-
-def users(value: SSAValue) -> list[Op]:
-    """The ops that use `value`, each once."""
-    found = dict.fromkeys(use.operation for use in value.uses)
-    return [op for op in found if isinstance(op, Op)]
 
 
 def made_from(sources: Iterable[SSAValue], among: set[SSAValue]) -> set[SSAValue]:

@@ -26,6 +26,7 @@ from xdsl.passes import ModulePass
 from fuser.dialects.dtypes import BF16, BOOL, F16, F32, I8, I32, DType
 from fuser.dialects.index import ONE
 from fuser.dialects.module import add_note
+from fuser.dialects.navigation import users
 from fuser.dialects.target import target_of
 from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.tensor.compute import CastOp, GroupedMatmulOp, MatmulOp, ProductOp
@@ -33,7 +34,7 @@ from fuser.dialects.tensor.views import ViewOp
 from fuser.dialects.types import dtype_of
 from fuser.passes.tensor.chains import Candidate, starting_at
 from fuser.passes.tensor.factors import Viewed, block_scaled, factor_of, holds, span
-from fuser.passes.tensor.graph import ELEMENTWISE, elements, programs, users
+from fuser.passes.tensor.graph import ELEMENTWISE, elements, programs
 from fuser.passes.tensor.prologues import MAX_OPS
 from fuser.passes.tensor.rewriting import Replacement, rewrite
 

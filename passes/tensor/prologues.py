@@ -8,12 +8,13 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import BF16, F16
+from fuser.dialects.navigation import users
 from fuser.dialects.op import Op
 from fuser.dialects.tensor.compute import ConstantOp, GatherOp, IotaOp, MatmulOp, SizeOp
 from fuser.dialects.tensor.views import ConcatOp, ViewOp
 from fuser.dialects.types import dtype_of
 from fuser.passes.iterdomain.schedulers.matmul.unpacking import MAX_PARTS
-from fuser.passes.tensor.graph import ELEMENTWISE, below_views, elements, size_in_bytes, users
+from fuser.passes.tensor.graph import ELEMENTWISE, below_views, elements, size_in_bytes
 
 MAX_OPS = 96
 """The most ops by which a matmul's kernel computes one operand."""

@@ -23,6 +23,8 @@ PROGRAM = """tensor.func @f(%x: !tensor.array<[4], f32>) {
         (lambda: fuser.Simulator("sm_80"), r"Simulator\(arch='sm_80'\)"),
         (lambda: fuser.jit(np.exp, schedule=fuser.MatmulSchedule), r"write MatmulSchedule\(\)"),
         (lambda: fuser.jit(torch.relu, device="sim")(np.ones(2)), "use torch.compile"),
+        (lambda: fuser.jit(np.dot, tf32=True, schedule=print), r"MatmulSchedule\(tf32=True\)"),
+        (lambda: fuser.jit(lambda x: max(x, 0), device="sim")(np.ones(1)), "np.maximum"),
         (lambda: parse(PROGRAM), "a closing `}` is missing"),
         (lambda: fuser.Simulator(0, "sm_80"), r"Simulator\(arch='sm_80'\)"),
         (lambda: fuser.Simulator(seed=None), "the seed must be an int"),
@@ -58,6 +60,14 @@ def test_the_error_says_what_to_write(mistake, remedy):
 def test_an_error_in_ir_text_says_what_to_write(old, new, remedy):
     with pytest.raises(fuser.FuserError, match=re.escape(remedy)):
         parse((PROGRAM + "}").replace(old, new))
+
+
+@pytest.mark.parametrize(
+    "habit", [lambda x: x.size(0), lambda x: x.sum(dim=0), lambda x: x.astype(torch.half)]
+)
+def test_a_habit_from_pytorch_is_pointed_out(habit):
+    with pytest.raises((TypeError, fuser.TraceError), match="is NumPy code"):
+        fuser.jit(habit, device="sim")(np.ones(2))
 
 
 def test_a_variable_may_have_the_name_of_a_function_of_indices():

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from fuser.dialects.index import ONE, Expr, Var, conjuncts, divides, estimate, less, stride_of
+from fuser.dialects.index import (
+    ONE,
+    Expr,
+    Var,
+    conjuncts,
+    divides,
+    estimate,
+    is_size,
+    less,
+    stride_of,
+)
 from fuser.dialects.kernel.control import size_of
 from fuser.dialects.kernel.hopper import CHUNK, MAX_BOX_RANK
 from fuser.passes.iterdomain import values
@@ -25,7 +35,7 @@ def stride_along(access: Value, run: Run) -> Expr | None:
     offset = access.source.array.offset(access.index)
     steps = [stride_of(offset, axis) for axis in run]
     last = steps[-1]
-    if last is None or any(v.hint is None for v in last.vars):
+    if last is None or not is_size(last):
         return None
     return last if all(s is last * size_of(run[at + 1 :]) for at, s in enumerate(steps)) else None
 

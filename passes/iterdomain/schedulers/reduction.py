@@ -101,8 +101,7 @@ def _read_back(rows: Rows) -> None:
                 for graph in (roots, values.rewrite(roots, lambda node: node, {stored: again}))
             )
             if after < before:
-                # A read of an ordinary argument would have to see its value from before the write.
-                write.stage.is_temporary = True
+                write.stage.passes_values = True
                 for stage in second:
                     stage.replace({stored: again})
 

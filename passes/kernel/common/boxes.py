@@ -22,6 +22,7 @@ from fuser.dialects.index import (
     divides,
     estimate,
     expr,
+    is_size,
     less,
     maximum,
     minimum,
@@ -49,10 +50,6 @@ class _Axis:
 class Box:
     coordinates: tuple[Expr, ...]
     index: Expr
-
-
-def _is_size(e: Expr) -> bool:
-    return all(v.hint is not None for v in e.vars)
 
 
 def _is_implied(part: Expr, coordinate: Expr, extent: Expr) -> bool:
@@ -129,7 +126,7 @@ class Copy:
         for axis in given:  # A tile may reach past an axis of extent 1, whose stride is then free.
             if axis.extent is ONE and not axis.coordinate.vars.isdisjoint(self.covered):
                 real.append(_Axis(ONE, expr(CHUNK), axis.coordinate))
-        self.offset = total(term * c for term, c in rest.terms if _is_size(term))
+        self.offset = total(term * c for term, c in rest.terms if is_size(term))
         rest -= self.offset
         rest += self._end_where_data_says(real)
         if rest is not ZERO:  # Such as the start of a gathered row.
@@ -221,13 +218,13 @@ class Copy:
         for axis in self.axes if narrow and part.op == "lt" else ():
             c, coefficients = axis.coordinate, dict(axis.coordinate.terms)
             for term, coefficient in part.args[0].terms:
-                scale = coefficients.get(term, 0) // coefficient if not _is_size(term) else 0
+                scale = coefficients.get(term, 0) // coefficient if not is_size(term) else 0
                 edge = (c // abs(scale) - part.args[0] * (1 if scale > 0 else -1)) if scale else c
-                if scale > 0 and _is_size(edge) and less(c, edge * scale) is part:
+                if scale > 0 and is_size(edge) and less(c, edge * scale) is part:
                     axis.extent = minimum(axis.extent, edge * scale)
                     return True
                 start = (edge + 1) * -scale
-                if scale < 0 and _is_size(start) and less(start - 1, c) is part:
+                if scale < 0 and is_size(start) and less(start - 1, c) is part:
                     axis.coordinate, axis.extent = c - start, axis.extent - start
                     self.offset += start * axis.stride
                     return True

@@ -18,6 +18,7 @@ from fuser.dialects.index import (
     divides,
     estimate,
     evaluate,
+    is_size,
     less,
     row_major,
     stride_of,
@@ -125,8 +126,7 @@ def _unwrapped(index: Expr, v: Var) -> tuple[Expr, Expr]:
             return e
         if e.op in ("floordiv", "mod"):
             x, n = e.args[0] - v, e.args[1]
-            is_size = all(symbol.hint is not None for symbol in n.vars)
-            if v not in x.vars and is_size and estimate(n) >= 2 * WARP * (v.hi + 1):
+            if v not in x.vars and is_size(n) and estimate(n) >= 2 * WARP * (v.hi + 1):
                 tests.append(less(x % n + v.hi, n))
                 unwrapped: Expr = x % n + v if e.op == "mod" else x // n
                 return unwrapped

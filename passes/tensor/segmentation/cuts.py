@@ -12,6 +12,7 @@ from collections.abc import Collection, Sequence
 from xdsl.ir import SSAValue
 
 from fuser.dialects.index import estimate
+from fuser.dialects.navigation import users
 from fuser.dialects.op import ops_in
 from fuser.dialects.tensor.compute import (
     CastOp,
@@ -31,7 +32,7 @@ from fuser.passes.iterdomain.schedulers.matmul.structure import FEW_TOKENS
 from fuser.passes.tensor.caches import streamed_prologue
 from fuser.passes.tensor.chains import Candidate
 from fuser.passes.tensor.factors import Factor, block_scaled
-from fuser.passes.tensor.graph import ELEMENTWISE, elements, size_in_bytes, users
+from fuser.passes.tensor.graph import ELEMENTWISE, below_views, elements, size_in_bytes
 from fuser.passes.tensor.prologues import is_only_multiplied, prologue_of
 from fuser.passes.tensor.segmentation.cost import (
     ARRAY_SIZE,
@@ -163,8 +164,7 @@ class _Cutter:
 
     def _cut_below_views(self, operand: SSAValue) -> None:
         """A chain reads its operands through any views, and gathers them as it loads them."""
-        while isinstance(operand.owner, ViewOp):
-            operand = operand.owner.source
+        operand = below_views(operand)
         if isinstance(gather := operand.owner, GatherOp) and operand.has_one_use():
             self.recomputed.add(operand)
             self._cut_below_views(gather.source)

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from fuser.dialects.index import Expr
+from fuser.dialects.navigation import users
 from fuser.dialects.op import Op, ops_in
 from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.tensor.compute import ReduceOp, ScatterOp
 from fuser.dialects.tensor.host import FuncOp, WriteOp
 from fuser.dialects.tensor.views import ConcatOp, PadOp, ViewOp
-from fuser.passes.tensor.graph import ELEMENTWISE, Index, any_index, is_empty, users
+from fuser.passes.tensor.graph import ELEMENTWISE, Index, any_index, is_empty
 from fuser.passes.tensor.rewriting import erase
 from fuser.passes.tensor.segmentation.classify import chain_objection
 from fuser.passes.tensor.segmentation.legality import is_chain

@@ -6,18 +6,13 @@ from collections.abc import Iterator, Mapping
 
 from xdsl.ir import SSAValue
 
+from fuser.dialects.navigation import users
 from fuser.dialects.op import ops_in
 from fuser.dialects.tensor.compute import MatmulOp, ProductOp, ReduceOp, TensorOp
 from fuser.dialects.tensor.host import FuncOp
-from fuser.passes.tensor.caches import (
-    MAX_SOURCES,
-    below_views,
-    how_computed,
-    is_costly_to_copy,
-    is_epilogue,
-)
+from fuser.passes.tensor.caches import MAX_SOURCES, how_computed, is_costly_to_copy, is_epilogue
 from fuser.passes.tensor.chains import MAX_OPS, Candidate, has_exponential, starting_at
-from fuser.passes.tensor.graph import elements, users
+from fuser.passes.tensor.graph import below_views, elements
 from fuser.passes.tensor.segmentation.chaining import Objection
 from fuser.passes.tensor.segmentation.plan import Plan
 

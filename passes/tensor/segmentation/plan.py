@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
+from fuser.dialects.navigation import users
 from fuser.dialects.op import Op, ops_in
 from fuser.dialects.target import DEFAULT_TARGET, target_of
 from fuser.dialects.tensor.compute import ScatterOp
 from fuser.dialects.tensor.host import EmptyOp, FuncOp, KernelOp, WriteOp
 from fuser.dialects.types import Array, array_of
-from fuser.passes.tensor.graph import is_empty, signature, users
+from fuser.passes.tensor.graph import is_empty, signature
 from fuser.passes.tensor.segmentation.layout import Layouts
 from fuser.passes.tensor.segmentation.order import Order
 

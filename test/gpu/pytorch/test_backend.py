@@ -103,6 +103,13 @@ def test_a_profile_leads_to_the_lines_of_the_model():
     assert seen.region_of(re.search(r"fused_\w+", region.cuda)[0]) is region
 
 
+def test_regions_with_the_same_ops_have_names_of_their_own():
+    with report() as seen:
+        compiled(lambda x: x - x.sin())(rand(5))
+        compiled(lambda x: x.sin() - x)(rand(5))
+    assert len({region.name for region in seen.regions}) == 2
+
+
 @pytest.mark.parametrize("retain", [False, True])
 def test_a_gradient_overwrites_only_what_nobody_needs(monkeypatch, retain):
     def loss(x, w, labels):

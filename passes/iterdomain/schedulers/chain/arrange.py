@@ -154,7 +154,8 @@ class Arrangement:
         streamed = side is stream.column or bool(depth)
         used = values.variables([operand])
         walk = [loop for loop in self.walk if streamed or loop[0] in used]
-        extra = [axis for axis, _ in walk if axis is not self.step or side is not stream.column]
+        extra = [lap for lap in stream.chain.laps if streamed or lap in used]
+        extra += [self.step] * (streamed and side is not stream.column)
         tile = self._cache(readers, operand, [side, other, *extra])
         shared = self._outer(tile) + walk
         sources = sources_of(operand, side, other) if side is stream.column else []

@@ -57,3 +57,14 @@ kernel.func @already_there(%x: !tensor.array<[64], f32>) grid [1, 1, 1] block [6
   kernel.barrier cluster
   %a = kernel.load %s[63 - tid.x]
 }
+
+// A relaxed barrier orders no memory.
+// CHECK-LABEL: @relaxed
+// CHECK:      kernel.barrier block
+// CHECK:      kernel.load
+kernel.func @relaxed(%x: !tensor.array<[64], f32>) grid [1, 1, 1] block [64, 1, 1] cluster 2 {
+  %s = kernel.alloc : !tensor.array<[64], f32, shared> at 0
+  kernel.copy 1 from %x[tid.x] to %s[tid.x]
+  kernel.barrier cluster relaxed
+  %a = kernel.load %s[63 - tid.x]
+}

@@ -12,7 +12,7 @@ kernel.func @f(%w: !tensor.array<[1024], f32>, %y: !tensor.array<[1024], f32>) g
 
 // One that streams a large argument into a small result also fetches ahead.
 // CHECK:      kernel.admit_next
-// CHECK-NEXT: kernel.prefetch %w[bid.x * 256 + tid.x * 32] if bid.x < 1056 and tid.x < 8
+// CHECK-NEXT: kernel.fetch_line %w[bid.x * 256 + tid.x * 32] if bid.x < 1056 and tid.x < 8
 // CHECK-NEXT: %v = kernel.load %w[bid.x * 256 + tid.x]
 kernel.func @f(%w: !tensor.array<[2097152], f32>, %y: !tensor.array<[256], f32>) grid [8192, 1, 1] block [256, 1, 1] {
   %v = kernel.load %w[bid.x * 256 + tid.x]
@@ -33,7 +33,7 @@ kernel.func @f(%w: !tensor.array<[67108864], f32>, %y: !tensor.array<[67108864],
 
 // A block that waits for others fetches what a later block will read.
 // CHECK:      kernel.func @scan
-// CHECK-NEXT:   kernel.prefetch %x[bid.x * 256 + tid.x * 32 + 16896] if
+// CHECK-NEXT:   kernel.fetch_line %x[bid.x * 256 + tid.x * 32 + 16896] if
 kernel.func @scan(%x: !tensor.array<[2097152], f32>, %y: !tensor.array<[2097152], f32>) grid [8192, 1, 1] block [256, 1, 1] {
   %tickets = kernel.alloc : !tensor.array<[1], i32, shared>
   %mailbox = kernel.alloc : !tensor.array<[8192], ui64, global> zeroed
