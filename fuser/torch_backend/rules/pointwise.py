@@ -16,7 +16,7 @@ from fuser.torch_backend.nodes import aten, prims
 from fuser.torch_backend.rules.site import Kind, Operand, Site, Unsupported, holds, rule, widened
 
 _SAME_NAME = """
-    abs acos acosh asin asinh atan atan2 atanh copysign cos cosh erf erfc erfinv exp exp2 expm1 fmod
+    abs acos acosh asin asinh atan atan2 atanh copysign cos cosh erf erfc erfinv exp exp2 expm1
     gcd hypot lgamma log log10 log1p log2 mul neg reciprocal rsqrt sigmoid sin sinh sqrt tan tanh
 """
 _ARITHMETIC = {getattr(aten, name): name for name in _SAME_NAME.split()} | {
@@ -33,7 +33,6 @@ _ARITHMETIC = {getattr(aten, name): name for name in _SAME_NAME.split()} | {
     aten.fmin: "fmin",
     aten.maximum: "max",
     aten.minimum: "min",
-    aten.remainder: "mod",
     aten.true_divide: "div",
 }
 _ROUNDINGS = {
@@ -52,6 +51,11 @@ pointwise = functools.partial(rule, Kind.POINTWISE)
 
 def _arithmetic(op: str, at: Site, *operands: Operand) -> SSAValue:
     return at.b.map(op, *map(at.wide, operands))
+
+
+def _remainder(op: str, at: Site, *operands: Operand) -> SSAValue:
+    """For these ops PyTorch rounds a scalar to the half type, which can change the whole result."""
+    return _arithmetic(op, at, *(at.convert(x, at.out.dtype) for x in operands))
 
 
 def _rounding(op: str, at: Site, x: SSAValue) -> SSAValue:
@@ -85,6 +89,7 @@ def _float_test(op: str, at: Site, x: SSAValue) -> SSAValue:
 
 for _table, _build in (
     (_ARITHMETIC, _arithmetic),
+    ({aten.fmod: "fmod", aten.remainder: "mod"}, _remainder),
     (_ROUNDINGS, _rounding),
     (_LOGICAL, _logical),
     (_COMPARISONS, _comparison),

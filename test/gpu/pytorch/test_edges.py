@@ -98,6 +98,14 @@ def test_copysign_has_the_strides_of_eager_mode():
     same_as_eager(lambda a, b: torch.copysign(a.t(), b), rand(3, 4), rand(4, 3))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_remainder_rounds_its_scalar(dtype):
+    def f(x, step):
+        return x % 0.1, x.fmod(0.1), x % step
+
+    same_as_eager(f, rand(16, dtype=dtype) * 8, tensor(0.1))
+
+
 class Noisy(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
