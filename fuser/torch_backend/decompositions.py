@@ -1,7 +1,10 @@
 """Composite ATen ops as simpler ones, so that the partitioner can save or recompute their parts.
 
 PyTorch's own table does most. The entries here replace those that would cost fuser speed or digits.
-A decomposition must give its result the strides that the op has in eager mode.
+A decomposition must give its result the strides that the op has in eager mode. One that returns
+`NotImplemented` leaves the op whole.
+
+`check_one_hot` and `gather_bags` work earlier, on the calls of Dynamo's graph.
 """
 
 from __future__ import annotations
@@ -28,7 +31,6 @@ _OWN: dict[Any, Callable[..., Any]] = {}
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
-_SCALED_PRODUCTS = (aten.addmv, aten.addbmm)
 # PyTorch decomposes these only on request.
 _ALSO = """
     _batch_norm_no_update _batch_norm_with_update_functional _log_softmax _native_batch_norm_legit
@@ -62,16 +64,12 @@ def table() -> dict[Any, Callable[..., Any]]:
 
     dropped = {getattr(aten, name) for name in (_NEVER + _WHOLE).split()}
     kept = {op: f for op, f in stock.items() if packet_of(op) not in dropped}
-    spaces = {op: f for op, f in kept.items() if packet_of(op) in (aten.linspace, aten.logspace)}
-    floats = {op: functools.partial(_only_for_floats, f) for op, f in spaces.items()}
-    products = {op: f for op, f in kept.items() if packet_of(op) in _SCALED_PRODUCTS}
-    scaled = {op: functools.partial(_only_for_nonzero_alpha, f) for op, f in products.items()}
     mended = {
         op: functools.partial(_MENDS[packet_of(op)], f)
         for op, f in kept.items()
         if packet_of(op) in _MENDS
     }
-    return kept | floats | scaled | mended | _OWN | _foreach_table()
+    return kept | mended | _OWN | _foreach_table()
 
 
 def _laid_out_like_first(decompose: Callable[..., Tensor], x: Tensor, *args: Any) -> Any:
@@ -93,18 +91,6 @@ def _row_major(decompose: Callable[..., Any], *args: Any) -> Any:
     return tree_map_only(Tensor, Tensor.contiguous, decompose(*args))
 
 
-_MENDS: dict[Any, Callable[..., Any]] = {
-    aten.binary_cross_entropy: _laid_out_like_first,
-    aten.nll_loss2d_forward: _row_major,
-    aten.repeat: _row_major,
-    aten.native_batch_norm: _batch_norm_layout,
-    aten._native_batch_norm_legit: _batch_norm_layout,
-    aten._native_batch_norm_legit_functional: _batch_norm_layout,
-    aten._native_batch_norm_legit_no_training: _batch_norm_layout,
-}
-"""What makes PyTorch's decomposition of an op give the strides of its kernel."""
-
-
 def _only_for_nonzero_alpha(decompose: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
     """With an `alpha` of 0, PyTorch's kernels skip the product, and so its NaNs."""
     return NotImplemented if kwargs.get("alpha", 1) == 0 else decompose(*args, **kwargs)
@@ -114,6 +100,22 @@ def _only_for_floats(decompose: Callable[..., Tensor], *args: Any, **kwargs: Any
     """For integers, PyTorch's decomposition and its kernel round at different points."""
     dtype = kwargs.get("dtype") or torch.get_default_dtype()
     return decompose(*args, **kwargs) if dtype.is_floating_point else NotImplemented
+
+
+_MENDS: dict[Any, Callable[..., Any]] = {
+    aten.addbmm: _only_for_nonzero_alpha,
+    aten.addmv: _only_for_nonzero_alpha,
+    aten.binary_cross_entropy: _laid_out_like_first,
+    aten.linspace: _only_for_floats,
+    aten.logspace: _only_for_floats,
+    aten.nll_loss2d_forward: _row_major,
+    aten.repeat: _row_major,
+    aten.native_batch_norm: _batch_norm_layout,
+    aten._native_batch_norm_legit: _batch_norm_layout,
+    aten._native_batch_norm_legit_functional: _batch_norm_layout,
+    aten._native_batch_norm_legit_no_training: _batch_norm_layout,
+}
+"""Wrappers that make PyTorch's decomposition of an op give its kernel's values and strides."""
 
 
 def _decomposes(*ops: Any) -> Callable[[_Function], _Function]:
