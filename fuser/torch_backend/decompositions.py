@@ -102,6 +102,13 @@ def _only_for_floats(decompose: Callable[..., Tensor], *args: Any, **kwargs: Any
     return decompose(*args, **kwargs) if dtype.is_floating_point else NotImplemented
 
 
+def _weight_norm(decompose: Callable[..., Any], v: Tensor, g: Tensor, dim: int = 0) -> Any:
+    """Each element of a vector has a norm of its own. The decomposition would give all one norm."""
+    if v.ndim != 1:
+        return decompose(v, g, dim)
+    return tuple(part.squeeze(1) for part in decompose(v.unsqueeze(1), g.unsqueeze(1), 0))
+
+
 _MENDS: dict[Any, Callable[..., Any]] = {
     aten.addbmm: _only_for_nonzero_alpha,
     aten.addmv: _only_for_nonzero_alpha,
@@ -114,6 +121,7 @@ _MENDS: dict[Any, Callable[..., Any]] = {
     aten._native_batch_norm_legit: _batch_norm_layout,
     aten._native_batch_norm_legit_functional: _batch_norm_layout,
     aten._native_batch_norm_legit_no_training: _batch_norm_layout,
+    aten._weight_norm_interface: _weight_norm,
 }
 """Wrappers that make PyTorch's decomposition of an op give its kernel's values and strides."""
 

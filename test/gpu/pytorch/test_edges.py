@@ -106,6 +106,11 @@ def test_a_half_remainder_rounds_its_scalar(dtype):
     same_as_eager(f, rand(16, dtype=dtype) * 8, tensor(0.1))
 
 
+def test_the_weight_norm_of_a_vector():
+    v, g = rand(5, grad=True), rand(5, seed=1, grad=True)
+    same_as_eager(lambda v, g: torch._weight_norm(v, g, 0), v, g, tolerance=1e-4)
+
+
 class Noisy(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
