@@ -276,9 +276,9 @@ def check_one_hot(module: GraphModule) -> None:
         node.target = _one_hot
 
 
-def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    is_checked = tensor.dtype is torch.int64 and num_classes > 0
-    return functional.one_hot(_checked(tensor, num_classes) if is_checked else tensor, num_classes)
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    is_checked = input.dtype is torch.int64 and num_classes > 0
+    return functional.one_hot(_checked(input, num_classes) if is_checked else input, num_classes)
 
 
 def gather_bags(module: GraphModule, options: Options) -> None:

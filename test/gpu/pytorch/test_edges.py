@@ -214,7 +214,7 @@ OUT_OF_RANGE = {
     "index_put": (lambda x, i: x.index_put((i,), x * 2), [4, -5]),
     "index_copy": (lambda x, i: x.index_copy(0, i, x * 2), [4, -1]),
     "one per row": (lambda x, i: x.scatter(1, i[:, None], 1.0), [4, -1]),
-    "one_hot": (lambda x, i: F.one_hot(i, 4) * x, [4, -1]),
+    "one_hot": (lambda x, i: F.one_hot(input=i, num_classes=4) * x, [4, -1]),
 }
 
 
