@@ -79,7 +79,14 @@ def holds(dtype: DType, x: Operand) -> bool:
     low, high = dtype.limits
     if isinstance(x, SSAValue):
         return array_of(x).dtype.limits[0] >= low and array_of(x).dtype.limits[1] <= high
-    return dtype is I64 or low <= x.lo <= x.hi <= high if isinstance(x, Expr) else low <= x <= high
+    if isinstance(x, Expr):
+        return dtype is I64 or low <= x.lo <= x.hi <= high
+    return low <= x <= high
+
+
+def check_number(x: Number, dtype: DType) -> None:
+    if dtype.kind in "iu" and not holds(dtype, x):
+        raise Unsupported(f"the number {x} does not fit {dtype.numpy}")
 
 
 def axis_of(x: SSAValue, dim: int) -> int:
@@ -105,11 +112,12 @@ class Site:
     def convert(self, x: Operand, dtype: DType) -> SSAValue:
         if isinstance(x, complex):
             raise Unsupported("a complex number")
-        if dtype.kind in "iu" and not isinstance(x, SSAValue | Expr) and not holds(dtype, x):
-            raise Unsupported(f"the number {x} does not fit {dtype.numpy}")
         if isinstance(x, Expr):
             x = self.b.size(x)
-        return self.b.cast(x, dtype) if isinstance(x, SSAValue) else self.b.constant(x, dtype)
+        if isinstance(x, SSAValue):
+            return self.b.cast(x, dtype)
+        check_number(x, dtype)
+        return self.b.constant(x, dtype)
 
     def wide(self, x: Operand, dtype: DType | None = None) -> SSAValue:
         """`x` promoted to `dtype`, or the result's, and ready for arithmetic.

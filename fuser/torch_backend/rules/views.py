@@ -14,7 +14,16 @@ from fuser.dialects.tensor.builder import shape_of
 from fuser.dialects.tensor.compute import ConstantOp
 from fuser.dialects.tensor.views import BroadcastOp
 from fuser.torch_backend.nodes import aten, prims
-from fuser.torch_backend.rules.site import Kind, Site, Size, Unsupported, axis_of, from_end, rule
+from fuser.torch_backend.rules.site import (
+    Kind,
+    Site,
+    Size,
+    Unsupported,
+    axis_of,
+    check_number,
+    from_end,
+    rule,
+)
 
 view = functools.partial(rule, Kind.VIEW)
 
@@ -97,6 +106,7 @@ def _pad(at: Site, x: SSAValue, widths: Sequence[Size], fill: object = 0) -> SSA
     """The widths start at the last axis. A negative one cuts."""
     if not isinstance(fill, int | float):
         raise Unsupported("the padding is no constant")
+    check_number(fill, at.out.dtype)
     pairs = [*map(expr, widths), *[ZERO] * (2 * at.out.rank - len(widths))]
     before, after = pairs[::2][::-1], pairs[1::2][::-1]
     for axis, (head, tail) in enumerate(zip(before, after, strict=True)):

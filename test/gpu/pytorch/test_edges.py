@@ -74,6 +74,7 @@ def test_the_last_value_wins_when_determinism_is_asked_for(deterministic):
         lambda x: x.clamp_max(1000),
         lambda x: F.hardtanh(x, -1000, 1000),
         lambda x: x.masked_fill(x > 0, 1000),
+        lambda x: F.pad(x, (1, 1), value=1000),
         lambda x: x // 1000,
         lambda x: x < 1000,
     ],
