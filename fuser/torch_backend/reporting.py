@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -114,8 +115,10 @@ class Report:
 
     def region_of(self, kernel: str) -> RegionReport:
         """The region that a kernel belongs to, by the name that a profiler gives it."""
+        # A kernel's name is its region's and some numbers. If that is long, its middle is cut out.
+        numbers = re.findall(r"(?:_\d+)*$", kernel)[0]
         for region in self.regions:
-            if plain(region.name) in kernel:
+            if region.name in kernel or plain(region.name + numbers) in kernel:
                 return region
         raise ArgumentError(
             f"no region of this report has a kernel named {kernel!r}: the names of fuser's kernels "

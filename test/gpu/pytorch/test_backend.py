@@ -110,6 +110,17 @@ def test_regions_with_the_same_ops_have_names_of_their_own():
     assert len({region.name for region in seen.regions}) == 2
 
 
+def test_a_kernel_whose_name_is_shortened_leads_to_its_region():
+    def f(x, i):
+        table = torch.ops.aten.embedding_dense_backward(x, i, 4, -1, False)
+        return F.pad(table.slice_scatter(x[:1], 0, 0, 1), (1, 1)).logcumsumexp(0)
+
+    seen = same_as_eager(f, rand(2, 3), indices(0, 1))
+    (region,) = seen.regions
+    for kernel in re.findall(r"fused_\w+", region.cuda):
+        assert region.name not in kernel and seen.region_of(kernel) is region
+
+
 @pytest.mark.parametrize("retain", [False, True])
 def test_a_gradient_overwrites_only_what_nobody_needs(monkeypatch, retain):
     def loss(x, w, labels):
