@@ -32,9 +32,9 @@ def is_capturing(stream: int) -> bool:
 
 def keep(stream: int, *objects: object) -> None:
     """Ties `objects` to the graph that `stream` is being captured into."""
-    _, _, number, graph, *_ = cuda.cuStreamGetCaptureInfo(stream)
-    if number is None:  # The capture has failed, and nothing will be replayed.
-        return
+    _, state, number, graph, *_ = cuda.cuStreamGetCaptureInfo(stream)
+    if state != cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
+        return  # The capture has failed. It has no valid graph, and nothing will be replayed.
     with _lock:
         if int(number) not in _captures:
             for old in [n for n, (done, _) in _captures.items() if not _libc().sem_trywait(done)]:
