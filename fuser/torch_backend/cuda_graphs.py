@@ -10,13 +10,17 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends import cudagraphs
-from torch._inductor import cudagraph_trees, cudagraph_utils
+from torch._inductor import config, cudagraph_trees, cudagraph_utils
 from torch._inductor.utils import count_tangents, get_first_incompatible_cudagraph_node
 from torch.fx import GraphModule
 
 from fuser.dialects.errors import warn
 from fuser.torch_backend import aot
 from fuser.torch_backend.aot import Boxed
+from fuser.torch_backend.nodes import op_name
+
+_LOOPS = ("while_loop", "while_loop_stack_output")
+"""The host waits for their condition in each turn."""
 
 
 class Recorder:
@@ -32,6 +36,7 @@ class Recorder:
             warn(f"a graph runs without CUDA graphs: {reason}")
             return self._unrecorded(run) if kind == "backward" else run
         self._device = cudagraphs.get_device_index(module)
+        # Despite its name, `count_tangents` counts the saved values, which precede the gradients.
         static: Sequence[int] = range(count_tangents(module)) if kind == "backward" else _static()
         recorded: Boxed = cudagraph_trees.cudagraphify_impl(
             lambda arguments: list(run(arguments)),
@@ -59,10 +64,18 @@ class Recorder:
 
 
 def _obstacle(module: GraphModule) -> str:
+    """Why a graph cannot be recorded, or "".
+
+    Inductor can cut a graph around work on the CPU and around loops, so its checks may let those
+    pass. fuser records a graph whole.
+    """
     devices = cudagraphs.get_device_node_mapping(module)
-    if reason := cudagraph_utils.check_multiple_devices_or_any_cpu_nodes(devices):
-        return str(reason)
-    node = get_first_incompatible_cudagraph_node(module)
+    with config.patch(graph_partition=False):
+        if reason := cudagraph_utils.check_multiple_devices_or_any_cpu_nodes(devices):
+            return str(reason)
+        node = get_first_incompatible_cudagraph_node(module)
+    loops = (x for x in module.graph.nodes if op_name(x) in _LOOPS)
+    node = node or next(loops, None)
     return f"{node.target} cannot be recorded" if node else ""
 
 

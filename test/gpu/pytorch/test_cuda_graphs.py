@@ -2,10 +2,14 @@
 
 import copy
 
+import pytest
 import torch
 from support.pytorch import DEVICE, rand
+from torch._subclasses import FakeTensorMode
 
+import fuser
 from fuser.torch_backend import backend
+from fuser.torch_backend.cuda_graphs import Recorder
 
 
 def recorded(fn):
@@ -43,6 +47,24 @@ def test_each_replay_reads_its_arguments_and_draws_anew():
         torch.testing.assert_close(total, x.sum(0), rtol=1e-4, atol=1e-3)
         drawn.add(noise[0].item())
     assert len(drawn) == 4
+
+
+@pytest.mark.parametrize(
+    "op, device, reason",
+    [
+        (torch.ops.aten.neg.default, "cpu", "cpu device"),
+        (torch.ops.higher_order.while_loop, "cuda:0", "while_loop cannot be recorded"),
+    ],
+)
+def test_work_on_the_host_is_not_recorded_whatever_inductors_settings(op, device, reason):
+    graph, run = torch.fx.Graph(), object()
+    x = graph.placeholder("x")
+    graph.output([y := graph.call_function(op, (x,))])
+    with FakeTensorMode():
+        x.meta["val"], y.meta["val"] = (torch.empty(4, device=d) for d in ("cuda:0", device))
+    settings = torch._inductor.config.patch({"triton.cudagraphs": True, "graph_partition": True})
+    with settings, pytest.warns(fuser.FuserWarning, match=reason):
+        assert Recorder()(run, torch.fx.GraphModule({}, graph), [], "inference") is run
 
 
 def test_each_size_has_a_recording_of_its_own():
