@@ -18,6 +18,7 @@ from fuser.torch_backend.nodes import (
     call,
     inverse,
     memory_order,
+    origin,
     packet,
     replace,
     same_layout,
@@ -119,7 +120,7 @@ class _Splitting:
             self._replace(node, self._do(aten.hypot.default, *z))
         elif packet(node) is aten.angle:
             self._replace(node, self._do(aten.atan2.default, z.imag, z.real))
-        elif packet(node) is aten.view_as_real and _origin(node.args[0]) in computed:
+        elif packet(node) is aten.view_as_real and origin(node.args[0]) in computed:
             self._replace(node, self._stacked(node.args[0]))
 
     def _rule(self, node: Node) -> _Parts | None:
@@ -165,10 +166,3 @@ class _Splitting:
             return _Parts(*(self._do(op.Tensor, x, y) for x, y in zip(a, b, strict=True)))
         rr, ri, ir, ii = (self._do(aten.mul.Tensor, x, y) for x in a for y in b)
         return _Parts(self._do(aten.sub.Tensor, rr, ii), self._do(aten.add.Tensor, ri, ir))
-
-
-def _origin(node: Any) -> Any:
-    """The node whose memory this one is a view of."""
-    while isinstance(node, Node) and aot.is_view(node):
-        node = node.args[0]
-    return node

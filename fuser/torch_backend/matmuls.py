@@ -14,6 +14,7 @@ from fuser.passes.iterdomain.schedulers import cycles
 from fuser.passes.tensor.segmentation.cost import LAUNCH
 from fuser.torch_backend import aot
 from fuser.torch_backend.nodes import (
+    HALVES,
     aten,
     call,
     elements,
@@ -26,13 +27,13 @@ from fuser.torch_backend.nodes import (
 )
 from fuser.torch_backend.options import Options
 from fuser.torch_backend.roles import Role, Roles
-from fuser.torch_backend.rules import Kind, rule_for
+from fuser.torch_backend.rules import Kind, kind_of
 from fuser.torch_backend.rules.views import RESHAPES
 
 _TILE, _LONG_K = 128, 8192
-"""With few tiles of the first size and a K of the second, cuBLAS leaves multiprocessors idle."""
+"""cuBLAS leaves multiprocessors idle if the result has few such tiles and K is at least so long."""
 _ALIGNMENT = 8
-_HALVES = (torch.float16, torch.bfloat16)
+"""So many halves make the 16 bytes to which cuBLAS's quick kernels want rows aligned."""
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,8 @@ def with_epilogue(
     for node in sorted(members):
         uses = [x for x in roles.operands[node] if roles.root[x] in reached]
         if uses:
-            rule = rule_for(node.target)
             in_step = all(_is_reshape(x, roles) and elements(x) == elements(node) for x in uses)
-            if not (rule is not None and rule.kind is Kind.POINTWISE and in_step):
+            if kind_of(node) is not Kind.POINTWISE or not in_step:
                 return []
             reached.add(node)
     spared = sum(size_in_bytes(node) * (1 if node in outside else 2) for node in chosen)
@@ -125,7 +125,7 @@ def _suits_tensor_cores(product: Node) -> bool:
     if not all(map(is_aligned, (result, a, b))):
         return False
     if a.itemsize > 1:
-        return all(x.dtype in _HALVES for x in (result, a, b))
+        return all(x.dtype in HALVES for x in (result, a, b))
     along_k = aot.hint(a.stride(-1)) == aot.hint(b.stride(-2)) == 1
     return along_k and (a.dtype is torch.int8 or result.itemsize <= 2)
 
@@ -181,9 +181,12 @@ def _sum_padded(x: Node, padded: Node) -> None:
 
 
 def _padding(node: Node) -> tuple[int, int, int] | None:
-    """How much to add to m, n and k, if that pays. Only an extent along a row has to be even."""
+    """How much to add to m, n and k, if that pays.
+
+    Only an extent along which an operand or the result is contiguous has to be aligned.
+    """
     a, b = map(value, _factors(node))
-    if a.dtype not in _HALVES or _has_odd_bias(node):
+    if a.dtype not in HALVES or _has_odd_bias(node):
         return None
     a_rows, b_rows = (aot.hint(x.stride(1)) == 1 for x in (a, b))
     extents = (a.shape[0], b.shape[1], a.shape[1])

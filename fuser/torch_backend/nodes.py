@@ -66,13 +66,19 @@ def size_in_bytes(node: Node) -> int:
     return elements(node) and elements(node) * int(tensors(value(node))[0].element_size())
 
 
+def origin(node: Node) -> Node:
+    """The node whose memory this one is a view of; or itself, if it is no view."""
+    while aot.is_view(node) and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return node
+
+
 def storage(node: Node) -> Hashable:
     """Equal for nodes whose results share memory.
 
     A view is asked for its source, which the partitioner may have merged with an equal node.
     """
-    while aot.is_view(node) and node.all_input_nodes:
-        node = node.all_input_nodes[0]
+    node = origin(node)
     return _storage_of(value(node)) or node
 
 

@@ -14,6 +14,7 @@ from fuser.torch_backend.nodes import (
     aten,
     call,
     mutated,
+    origin,
     packet,
     replace,
     returned,
@@ -114,8 +115,7 @@ def _is_given_once(base: Node, update: Node) -> bool:
 
 def _passes_values(node: Node) -> bool:
     """Whether the node's memory is surely made by the graph, and shared only with its views."""
-    while aot.is_view(node):
-        node = node.all_input_nodes[0]
+    node = origin(node)
     if node.target is operator.getitem:
         source = node.all_input_nodes[0]
         return source.target is aot.ON_COPIES or _passes_values(source)
