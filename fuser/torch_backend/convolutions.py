@@ -44,7 +44,7 @@ def rewrite(graph: Graph, options: Options) -> None:
     for node in _calls(graph, aten.convolution_backward.default, options):
         _split_bias_gradient(node)
     sizes = Sizes(graph, options)
-    filters = [node for node in _both_ways(graph, options) if _is_short_filter(node, sizes)]
+    filters = [node for node in _replaceable(graph, options, sizes) if _is_short_filter(node)]
     for node in filters:
         _write_out_filter(node)
     moves_images = _wants_channels_last(_calls(graph, aten.convolution.default, options))
@@ -52,9 +52,8 @@ def rewrite(graph: Graph, options: Options) -> None:
         for node in filter(_mixes_sequences, _both_ways(graph, options) if moves_images else ()):
             _make_planar(node)
         Relayout(graph, options).run(moves_images)
-    for node in _both_ways(graph, options):
-        if takes_patches(node, sizes):
-            multiply_patches(node)
+    for node in filter(takes_patches, _replaceable(graph, options, sizes)):
+        multiply_patches(node)
     for node in _calls(graph, aten.max_pool2d_with_indices.default, options):
         if sizes.describes(value(node.args[0])) and sizes.describes(value(node)[0]):
             _number_maxima(node)
@@ -69,6 +68,21 @@ def _both_ways(graph: Graph, options: Options) -> list[Node]:
     """The convolutions and their gradients."""
     ops = (aten.convolution.default, aten.convolution_backward.default)
     return [node for op in ops for node in _calls(graph, op, options)]
+
+
+def _replaceable(graph: Graph, options: Options, sizes: Sizes) -> list[Node]:
+    """The convolutions and gradients that fuser could compute: plain ones, on one float type."""
+    found = []
+    for node in _both_ways(graph, options):
+        given = aot.arguments_by_name(node)
+        x = value(given["input"])
+        has_bias = given.get("bias") is not None or given.get("output_mask", [False])[-1]
+        is_plain = not has_bias and not given["transposed"] and x.is_floating_point()
+        arrays = (y for each in (node, *node.all_input_nodes) for y in tensors(value(each)))
+        are_alike = (sizes.describes(y) and y.dtype is x.dtype for y in arrays)
+        if is_plain and elements(given["input"]) > 0 and all(are_alike):
+            found.append(node)
+    return found
 
 
 def _split_bias(node: Node) -> None:
@@ -96,20 +110,16 @@ def _split_bias_gradient(node: Node) -> None:
     node.meta["val"] = (*value(node)[:2], None)
 
 
-def _is_short_filter(node: Node, sizes: Sizes) -> bool:
+def _is_short_filter(node: Node) -> bool:
     """Whether the rules of `rules/filters.py` cover a convolution or its gradient."""
     given = aot.arguments_by_name(node)
-    x, weights = value(given["input"]), value(given["weight"])
-    if x.ndim != 3 or given["transposed"] or list(given["stride"]) != [1]:
+    weights = value(given["weight"])
+    if weights.ndim != 3 or list(given["stride"]) != [1]:
         return False
-    has_bias = given.get("bias") is not None or given.get("output_mask", [False])[-1]
     numbers = (*weights.shape, given["groups"], *given["padding"], *given["dilation"])
-    if has_bias or not all(isinstance(number, int) for number in numbers):
+    if not all(isinstance(number, int) for number in numbers):
         return False
-    is_short = weights.shape[:2] == (given["groups"], 1) and weights.shape[2] <= LONGEST_FILTER
-    arrays = [y for each in (node, *node.all_input_nodes) for y in tensors(value(each))]
-    are_plain = all(sizes.describes(y) and y.dtype is x.dtype for y in arrays)
-    return is_short and are_plain and x.is_floating_point() and elements(given["input"]) > 0
+    return bool(weights.shape[:2] == (given["groups"], 1) and weights.shape[2] <= LONGEST_FILTER)
 
 
 def _write_out_filter(node: Node) -> None:

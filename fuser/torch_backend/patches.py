@@ -17,17 +17,14 @@ from fuser.torch_backend.nodes import (
     HALVES,
     aten,
     call,
-    elements,
     inverse,
     is_aligned,
     replace,
-    tensors,
     value,
 )
-from fuser.torch_backend.recipe import Sizes
 
 
-def takes_patches(node: Node, sizes: Sizes) -> bool:
+def takes_patches(node: Node) -> bool:
     """Whether a convolution or its gradient is such a matmul, and cuDNN would be slow at it."""
     given = aot.arguments_by_name(node)
     x, weights = value(given["input"]), value(given["weight"])
@@ -36,14 +33,9 @@ def takes_patches(node: Node, sizes: Sizes) -> bool:
     window = [*weights.shape[2:]]
     tiles = [*given["stride"]] == window and math.prod(window) > 1
     tiles = tiles and all(n % side == 0 for n, side in zip(x.shape[2:], window, strict=True))
-    is_plain = given["groups"] == 1 and not given["transposed"] and not any(given["padding"])
-    has_bias = given.get("bias") is not None or given.get("output_mask", [False])[-1]
-    if not tiles or not is_plain or has_bias or set(given["dilation"]) != {1}:
-        return False
-    arrays = [y for each in (node, *node.all_input_nodes) for y in tensors(value(each))]
-    are_halves = all(sizes.describes(y) and y.dtype is x.dtype in HALVES for y in arrays)
+    is_plain = given["groups"] == 1 and not any(given["padding"]) and set(given["dilation"]) == {1}
     suits_cudnn = aot.hint(x.stride(1)) == 1 and is_aligned(x)
-    return are_halves and not suits_cudnn and elements(given["input"]) > 0
+    return tiles and is_plain and x.dtype in HALVES and not suits_cudnn
 
 
 def multiply_patches(node: Node) -> None:
