@@ -6,7 +6,6 @@ kernel with its neighbours, and reads its input in whatever layout that has.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 
 import torch
@@ -54,7 +53,7 @@ def _filtered(at: Site, x: SSAValue, weights: SSAValue, *spacing: int) -> SSAVal
     for tap, met in enumerate(_shifted(b, x, at.out.shape[2], taps.lo, *spacing)):
         weight = b.slice(weights, [0, 0, tap], [1, 1, 1], [channels, 1, 1])
         terms.append(b.map("mul", at.wide(met), at.wide(b.reshape(weight, [channels, 1]))))
-    return functools.reduce(functools.partial(b.map, "add"), terms)
+    return at.total(terms)
 
 
 @rule(Kind.REDUCTION, filter_gradient)

@@ -62,11 +62,12 @@ def coordinates(at: Site, x: SSAValue, given: dict[int, SSAValue]) -> list[SSAVa
     return [indices[axis] for axis in range(len(shape))]
 
 
-def _wrapped(at: Site, x: SSAValue, indices: Indices) -> dict[int, SSAValue]:
+def _wrapped(at: Site, x: SSAValue, indices: Indices, checked: bool = True) -> dict[int, SSAValue]:
+    """The indices by their axes of `x`, with each negative one counted from the end."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(array_of(index).dtype in (BOOL, U8) for index in given.values()):
         raise Unsupported("indexing by a mask")
-    for axis, index in given.items():
+    for axis, index in given.items() if checked else ():
         check(at, index, shape_of(x)[axis], wraps=True)
     return {axis: wrap_index(at.b, index, shape_of(x)[axis]) for axis, index in given.items()}
 
@@ -89,12 +90,7 @@ def _index(at: Site, x: SSAValue, indices: Indices) -> SSAValue:
 @indexing(aten._unsafe_index.Tensor)
 def _unchecked_index(at: Site, x: SSAValue, indices: Indices) -> SSAValue:
     """Decompositions use this op for the indices that they compute, which are in range."""
-    given = {
-        axis: wrap_index(at.b, index, shape_of(x)[axis])
-        for axis, index in enumerate(indices)
-        if index is not None
-    }
-    return at.b.gather(x, coordinates(at, x, given))
+    return at.b.gather(x, coordinates(at, x, _wrapped(at, x, indices, checked=False)))
 
 
 @indexing(aten.embedding.default)
@@ -161,11 +157,17 @@ def _index_put(
     return at.b.map("where", mask, at.b.map("add", base, x) if accumulate else x, base)
 
 
+def leading_part(at: Site, source: SSAValue, index: SSAValue) -> SSAValue:
+    """The part of a scatter's source that is used. The source may be larger than the index."""
+    shape = shape_of(index)
+    return at.b.slice(source, [0] * len(shape), [1] * len(shape), shape)
+
+
 @indexing(aten.scatter.src, aten.scatter.value)
 def _scatter(at: Site, base: SSAValue, dim: int, index: SSAValue, x: Operand) -> SSAValue:
     indices, shape = along(at, base, dim, index), shape_of(index)
     if isinstance(x, SSAValue) and array_of(x).rank:
-        x = at.b.slice(x, [0] * len(shape), [1] * len(shape), shape)
+        x = leading_part(at, x, index)
     return at.b.scatter(base, _updates(at, x, shape), indices)
 
 

@@ -142,7 +142,7 @@ def _unpooled_maxima(at: Site, gradient: SSAValue, numbers: SSAValue, *window: A
     for places, number in _owners(b, at.out.shape, windows(*window)):
         is_chosen = b.map("eq", _at(b, numbers, places), b.cast(number, I8))
         terms.append(b.map("where", is_chosen, _at(b, at.wide(gradient), places), 0))
-    return functools.reduce(functools.partial(b.map, "add"), terms)
+    return at.total(terms)
 
 
 def _divisors(
@@ -169,7 +169,7 @@ def _divisors(
 def _average_pool(at: Site, x: SSAValue, *window: Any) -> SSAValue:
     b, both = at.b, windows(*window[:3])
     terms = (_at(b, at.wide(x), places) for places in _members(b, at.out.shape, both))
-    total = functools.reduce(functools.partial(b.map, "add"), terms)
+    total = at.total(terms)
     return b.map("div", total, _divisors(at, at.out.shape, shape_of(x), both, *window[4:]))
 
 
@@ -182,4 +182,4 @@ def _average_unpool(at: Site, gradient: SSAValue, x: SSAValue, *window: Any) -> 
         b.map("where", b.map("ge", number, 0), _at(b, shares, places), 0)
         for places, number in _owners(b, at.out.shape, both)
     )
-    return functools.reduce(functools.partial(b.map, "add"), terms)
+    return at.total(terms)

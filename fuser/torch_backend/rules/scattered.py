@@ -19,7 +19,7 @@ from fuser.dialects.tensor import binning
 from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.types import array_of, dtype_of
 from fuser.torch_backend.nodes import aten, inverse
-from fuser.torch_backend.rules.indexing import SHORTEST_ROW, along, check, coordinates
+from fuser.torch_backend.rules.indexing import SHORTEST_ROW, along, check, coordinates, leading_part
 from fuser.torch_backend.rules.site import Kind, Operand, Site, Size, Unsupported, axis_of, rule
 
 scattered = functools.partial(rule, Kind.OTHER)
@@ -72,15 +72,10 @@ def _embedding_backward(
     return b.map("add", binning.reduce_by_bin(b, "sum", rows, index, bins), 0)
 
 
-def _source(at: Site, x: SSAValue, index: SSAValue) -> SSAValue:
-    shape = shape_of(index)
-    return at.wide(at.b.slice(x, [0] * len(shape), [1] * len(shape), shape))
-
-
 @scattered(aten.scatter_add.default)
 def _scatter_add(at: Site, base: SSAValue, dim: int, index: SSAValue, x: SSAValue) -> SSAValue:
     indices = along(at, base, dim, index)
-    return _atomically(at, at.wide(base), _source(at, x, index), indices)
+    return _atomically(at, at.wide(base), at.wide(leading_part(at, x, index)), indices)
 
 
 @scattered(aten.scatter_reduce.two)
@@ -94,18 +89,15 @@ def _scatter_reduce(
     include_self: bool = True,
 ) -> SSAValue:
     b, indices = at.b, along(at, base, dim, index)
-    base, x, shape = at.wide(base), _source(at, x, index), at.out.shape
+    base, x, shape = at.wide(base), at.wide(leading_part(at, x, index)), at.out.shape
     if reduce == "prod" or at.out.dtype in (BOOL, U32, U64):
         raise Unsupported("there is no atomic for it")
     counts = b.scatter(b.constant(0, I32, shape), b.constant(1, I32), indices, "add")
     if reduce in ("amax", "amin"):
-        keys, restored = zip(
-            *(_as_keys(b, part, reduce == "amin") for part in (base, x)), strict=True
-        )
-        lowest = b.constant(dtype_of(keys[0]).limits[0], dtype_of(keys[0]), shape)
-        result = restored[0](
-            b.scatter(keys[0] if include_self else lowest, keys[1], indices, "max")
-        )
+        own, restore = _as_keys(b, base, reduce == "amin")
+        keys, _ = _as_keys(b, x, reduce == "amin")
+        lowest = b.constant(dtype_of(own).limits[0], dtype_of(own), shape)
+        result = restore(b.scatter(own if include_self else lowest, keys, indices, "max"))
     else:
         start = base if include_self else b.constant(0, dtype_of(base), shape)
         result = b.cast(_atomically(at, start, x, indices), dtype_of(base))

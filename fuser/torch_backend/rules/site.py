@@ -8,7 +8,8 @@ the op, so a rule for half types simply returns float32.
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -118,6 +119,10 @@ class Site:
             return self.b.cast(x, dtype)
         check_number(x, dtype)
         return self.b.constant(x, dtype)
+
+    def total(self, terms: Iterable[SSAValue]) -> SSAValue:
+        """The elementwise sum of some arrays, from left to right."""
+        return functools.reduce(functools.partial(self.b.map, "add"), terms)
 
     def wide(self, x: Operand, dtype: DType | None = None) -> SSAValue:
         """`x` promoted to `dtype`, or the result's, and ready for arithmetic.
