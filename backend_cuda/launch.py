@@ -82,7 +82,8 @@ class Function:
 class Configurations(dict[int, Any]):
     """By stream, the `CUlaunchConfig` of a launch. They never change, so threads share them.
 
-    A kernel that `follows` may start early: it waits in the printer's `fuser_follow`.
+    With `follows`, the kernel may start before the one ahead of it in the stream has ended. It then
+    waits for that one in the printer's `fuser_follow`.
     """
 
     def __init__(self, source: Source, grid: tuple[int, int, int], follows: bool) -> None:

@@ -25,7 +25,8 @@ from fuser.dialects.types import array_of, dtype_of
 
 FORMS: Forms = {**forms.FORMS, **accesses.FORMS, **tiles.FORMS, **hopper.FORMS}
 MAX_PARAMETERS = 32764 // 8
-"""A kernel takes 32,764 bytes of parameters. Each has up to 8, but a tensor map counts as 16."""
+"""A kernel takes 32,764 bytes of parameters. Each has up to 8 bytes, but a tensor map has 128, and
+so counts as 16 parameters."""
 
 _TENSOR_MAP = "struct alignas(64) TensorMap { unsigned long long words[16]; };"
 _FOLLOW = """\

@@ -21,9 +21,9 @@ _SIZE = 128
 _LONG_ROW = 1024
 """In rows of at least this many bytes, L2 fetches two lines at once, for this box and the next."""
 _SMALL, _SPREADS = 128 << 10, 1 << 21
-"""With this bit of a map's second word, Blackwell may touch so many bytes from the array's start.
-
-Some drivers set it for smaller arrays too. NVIDIA's notes for driver 595 say to clear it."""
+"""If the bit `_SPREADS` of a map's second word is set, TMA on Blackwell may touch any of the first
+`_SMALL` bytes from the array's start. Some drivers set it for smaller arrays too, and NVIDIA's
+notes for driver 595 say to clear it there."""
 _VERSION = 12000
 """The version of CUDA whose form of the function is wanted."""
 _SIGNATURE = ctypes.CFUNCTYPE(
@@ -52,7 +52,8 @@ def encoder(described: TensorMap, symbols: Mapping[str, int]) -> Callable[[int],
     strides = [evaluate(e, symbols) * size for e in described.strides[-2::-1]]
     span = sum((n - 1) * step for n, step in zip(shape, [size, *strides], strict=True)) + size
     if described.back is not ZERO:
-        # No stride can be negative, but addresses wrap around: `FAR` of this one go backwards.
+        # No stride can be negative, but addresses wrap around at 2^64. On this extra axis the
+        # kernel always asks for the coordinate `FAR`, which lies `FAR * back` elements earlier.
         shape.append(FAR + 1)
         strides.append((1 << 64) // FAR - evaluate(described.back, symbols) * size)
         box.append(1)

@@ -5,14 +5,14 @@ sizes, on the device or on the array library is a constant that the function clo
 
     def run(a0):
         stream = c0()
-        if stream: c1(stream)
+        if stream: c1(stream, a0)           # A graph that is being captured keeps the kernels.
         block, table = arguments.state
-        p0 = c2(a0)
-        a1 = c3(); p1 = c4(a1)
-        c5(block, 0, p0, p1, c6)
-        if c8 is not None:
-            status = launch(c8[stream], c7, table, 0)[0]
-            if status: fail(status, c9)
+        p0 = c2(a0)                         # The address of the argument.
+        a1 = c4(); p1 = c3(a1)              # The result, and its address.
+        c9(block, 0, p0, p1, c5)            # Packs the parameters. The last is a symbol's value.
+        if c7 is not None:                  # The grid is not empty.
+            status = launch(c7[stream], c6, table, 0)[0]
+            if status: fail(status, c8)
         return [a1]
 """
 
@@ -49,8 +49,10 @@ class Setting:
 
 
 class HostCode:
-    """In the text, `a` names an array, `p` its address, `w` a workspace, `q` its address, `m` a
-    tensor map, and `c` a constant.
+    """The generated function of one plan, which `bind` gives its constants.
+
+    In the text, `a` names an array, `p` its address, `w` a workspace, `q` its address, `m` a tensor
+    map, and `c` a constant.
     """
 
     def __init__(self, plan: Plan, sources: Sequence[Source]) -> None:
@@ -134,7 +136,7 @@ class HostCode:
             encoder = self._constant(functools.partial(_map_encoder, source, k))
             lines.append(f"m{k} = {encoder}(p{step.buffers[source.maps[k].argument]})")
         table = "table"
-        if maps:
+        if maps:  # Maps are the first parameters, so their pointers go right before the table.
             table, pack = f"table - {launch.SLOT * len(maps)}", _packer("Q" * len(maps))
             pointers = ", ".join(f"m{k}.address" for k in maps)
             offset = launch.TABLE - launch.SLOT * len(maps)

@@ -94,6 +94,7 @@ def _known_nodes(graph: Graph) -> dict[Node, int]:
         if kind_of(node) and all(x in known for x in node.all_input_nodes) and not mutated(node):
             static = all(isinstance(x.numel(), int) for x in tensors(value(node)))
             if static and elements(node) <= MAX_ELEMENTS:
+                # The braces set the number of an operand apart from an argument that is a number.
                 text = repr((node.target, map_arg((node.args, node.kwargs), lambda x: {known[x]})))
                 known[node] = numbers.setdefault(text, len(numbers))
     return known

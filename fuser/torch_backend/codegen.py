@@ -1,11 +1,16 @@
 """Writes the Python function that runs a graph. It drops each tensor after its last use.
 
     def run(arguments):
-        v0, v1, v2 = arguments
-        arguments.clear()
-        v3 = c0(v0, c1(v1, (64, 96), (1, 64), 0)); del v0, v1
-        v4, = (not (v2.data_ptr()) & 15 and c2(()) or c3((), v3, v2))(v3, v2); del v3, v2
+        [v0, v1, v2] = arguments; arguments.clear()
+        v3 = c0(v0, view(v1, (64, 96), (1, 64), 0))
+        del v0, v1
+        [v4] = (not (v2.data_ptr()) & 15 and c1(()) or c2((), v3, v2))(v3, v2)
+        del v3, v2
         return (v4,)
+
+Here `c0` is an op that stays with PyTorch, and `v4` comes from a region. If the region's inputs are
+aligned, `c1` looks up the function that is ready for the symbolic sizes, of which this region has
+none. Otherwise `c2`, which is `Variants.find`, finds or compiles one.
 
 A tensor in a variable always has the strides that were traced for it. A chain of views is one call
 that gives the memory of its root another layout. The text holds no name or string from the user.
@@ -96,6 +101,7 @@ class _Writer:
                 self._check_layout(node)
 
     def allocate(self, node: Node) -> None:
+        """Replaces a gradient that is None by an empty tensor. Only its shape is read."""
         x = value(node)
         empty = functools.partial(torch.empty_strided, dtype=x.dtype, device=x.device)
         layout = self._spell((tuple(x.shape), x.stride()))
@@ -180,6 +186,7 @@ class _Writer:
         return self._names[node]
 
     def _bind_symbol(self, node: Node) -> None:
+        """If the node is one of PyTorch's symbols, defines a variable with that symbol's name."""
         size = value(node)
         is_symbol = isinstance(size, torch.SymInt) and aot.formula(size).is_Symbol
         if is_symbol and aot.formula(size) not in self._symbols:
@@ -190,12 +197,13 @@ class _Writer:
                 self._add(f"{part.name} = {aot.to_python(size)} // {spelled.divisor}")
 
     def _make_dense(self, node: Node) -> None:
-        """The trace took this for an ordinary tensor, but nothing guards that."""
+        """Copies a ZeroTensor or a lazily negated tensor that comes in place of a plain one."""
         if self._roles.options.covers(x := value(node)) and not x.is_neg():
             name = self._spell(node)
             self._add(f"{name} = dense({name})")
 
     def _check_layout(self, node: Node) -> None:
+        """Copies a tensor that comes with other strides than the traced ones."""
         x = value(node)
         if not self._roles.options.covers(x) or x.layout is not torch.strided or not x.ndim:
             return

@@ -93,6 +93,7 @@ class Slots:
             self._earliest[node], self._latest[node] = earliest, latest
 
     def _place(self) -> None:
+        """A reduction is final unless it `grows`: a larger fusable result is computed from it."""
         grows: set[Node] = set()
         for node in reversed(self._fused):
             readers, count = self.readers[node], elements(node)
@@ -109,6 +110,7 @@ class Slots:
                 self.slot[node] = self.slot[self.sources[node][0]]
 
     def _pull_up(self) -> None:
+        """Moves each piece up to the last slot where one of its major operands is made or read."""
         for piece in self._pieces():
             slot = max(map(self.slot.__getitem__, piece))
             earliest = max(map(self._earliest.__getitem__, piece))

@@ -30,7 +30,10 @@ def _positions(graph: Graph) -> dict[Node, int]:
 
 
 def _reads(graph: Graph) -> dict[Hashable, list[tuple[int, Node]]]:
-    """Each storage's readers, and the positions at which they end."""
+    """Each storage's readers, with the position at which each has finished reading.
+
+    That is its own position, unless it is a collective, which reads until something waits for it.
+    """
     position, reads = _positions(graph), defaultdict(list)
     for node in graph.nodes:
         sees_only_shape = kind_of(node) in (Kind.VIEW, Kind.SOURCE)
@@ -55,6 +58,7 @@ def update_in_place(graph: Graph) -> None:
             chain.insert(0, chain[0].args[0])
         if chain[0].args[0] is not target or writes.count(storage(target)) > 1:
             continue
+        # No update may overwrite a value that is still to be read.
         is_dead = all(
             reader is copy or end < position[update] or (reader is update and _reads_once(update))
             for update in chain

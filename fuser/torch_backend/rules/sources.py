@@ -15,7 +15,7 @@ from fuser.torch_backend.rules.site import Kind, Operand, Site, rule
 
 source = functools.partial(rule, Kind.SOURCE)
 _KEYS = ("row keys", "column keys")
-"""The distributions of attention's dropout. Each element is 32 random bits, held in a float32."""
+"""The two distributions that attention's dropout draws from: 32 random bits, held in a float32."""
 _MIXER = 0x9E3779B1
 """An odd number near 2**32 over the golden ratio. It spreads each bit over the higher ones."""
 
