@@ -1,7 +1,6 @@
 """Launching on a GPU: array libraries, streams, threads, CUDA graphs and memory."""
 
 import gc
-import os
 import threading
 import time
 import tracemalloc
@@ -278,7 +277,6 @@ def test_cupy_arrays_on_cupys_stream():
 
 
 def test_jax_arrays_are_ordered_with_jaxs_own_work():
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = pytest.importorskip("jax")
     if jax.default_backend() != "gpu":
         pytest.skip("JAX has no GPU")
@@ -299,7 +297,6 @@ def test_jax_arrays_are_ordered_with_jaxs_own_work():
         fuser.jit(bump)(ones)
 
 
-@pytest.mark.needs_gpu
 @pytest.mark.parametrize("fn", [np.sum, lambda x: np.cumsum(x)[-1]])
 def test_a_cupy_graph_owns_its_memory_for_as_long_as_it_lives(fn):
     cupy = pytest.importorskip("cupy")
@@ -336,7 +333,6 @@ def test_jax_arrays_of_any_layout_and_results_of_64_bits():
         np.testing.assert_array_equal(fused(x), host.sum(1))
 
 
-@pytest.mark.needs_gpu
 def test_jax_may_donate_an_argument_right_after_a_call():
     jax = pytest.importorskip("jax")
     fused, step = fuser.jit(lambda x: np.cumsum(x)), jax.jit(lambda x: x + 1, donate_argnums=0)

@@ -479,10 +479,7 @@ def test_a_constant_tensor_is_read():
 
 
 def test_decompositions_keep_the_strides_of_pytorchs_kernels():
-    functional = torch.nn.functional
     p, q = (rand(5, 4, seed=seed).sigmoid().T for seed in (0, 1))
-    same_as_eager(
-        lambda p, q: functional.binary_cross_entropy(p, q.contiguous(), reduction="none"), p, q
-    )
+    same_as_eager(lambda p, q: F.binary_cross_entropy(p, q.contiguous(), reduction="none"), p, q)
     x = rand(2, 3, 4).mT.contiguous().mT
-    same_as_eager(lambda x: functional.batch_norm(x, None, None, training=True), x)
+    same_as_eager(lambda x: F.batch_norm(x, None, None, training=True), x)

@@ -25,7 +25,7 @@ def fused_like_eager(fn, *args, reference=None, **options):
     with report() as seen:
         got = compiled(fn, **options)(*args)
     torch.testing.assert_close(got, (reference or fn)(*args), equal_nan=True)
-    assert not [left for graph in seen.graphs for left in graph.left], str(seen)
+    assert not seen.left, str(seen)
 
 
 @pytest.mark.parametrize("descending", [False, True])
@@ -108,7 +108,7 @@ def test_the_gradient_of_an_embedding(width):
     with report() as seen:
         got = torch.autograd.grad(compiled(embed)(table), table, dy)
     torch.testing.assert_close(got, torch.autograd.grad(embed(table), table, dy))
-    assert not [left for graph in seen.graphs for left in graph.left]
+    assert not seen.left
 
 
 @pytest.mark.parametrize("blocks", [False, True])
@@ -169,7 +169,7 @@ def test_the_gradients_of_grouped_mm():
     grouped = compiled(lambda x, w: torch._grouped_mm(x, w.mT, ends))
     with report() as seen:
         dx, dw = torch.autograd.grad(grouped(x.requires_grad_(), w.requires_grad_()), (x, w), dy)
-    assert not [left for graph in seen.graphs for left in graph.left], str(seen)
+    assert not seen.left, str(seen)
     for group, (rows, gradient) in enumerate(
         zip(x[:175].split(sizes), dy[:175].split(sizes), strict=True)
     ):
@@ -224,7 +224,7 @@ def test_the_gradient_of_a_table_that_scores_index():
     q, table = integers(4, 2, 48, 16, high=3).half(), integers(2, 95, high=2).requires_grad_()
     with report() as seen:
         got = torch.autograd.grad(compiled(attend)(q, table), table, q)
-    assert not [left for graph in seen.graphs for left in graph.left], str(seen)
+    assert not seen.left, str(seen)
     assert all("is stored" not in region.explain() for region in seen.regions)
     torch.testing.assert_close(
         got, torch.autograd.grad(attend(q, table), table, q), atol=0.03, rtol=0.02
