@@ -102,17 +102,26 @@ def _only_for_floats(decompose: Callable[..., Tensor], *args: Any, **kwargs: Any
     return decompose(*args, **kwargs) if dtype.is_floating_point else NotImplemented
 
 
-def _weight_norm(decompose: Callable[..., Any], v: Tensor, g: Tensor, dim: int = 0) -> Any:
+def _weight_norm(decompose: Callable[..., Any], v: Tensor, g: Tensor, *args: Any) -> Any:
     """Each element of a vector has a norm of its own. The decomposition would give all one norm."""
     if v.ndim != 1:
-        return decompose(v, g, dim)
+        return decompose(v, g, *args)
     return tuple(part.squeeze(1) for part in decompose(v.unsqueeze(1), g.unsqueeze(1), 0))
+
+
+def _index_fill(
+    decompose: Callable[..., Tensor], x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """It takes negative indices, but is decomposed into `index_copy`, which does not."""
+    extent = x.shape[dim] if x.ndim else 1
+    return decompose(x, dim, torch.where(index < 0, index + extent, index), *args, **kwargs)
 
 
 _MENDS: dict[Any, Callable[..., Any]] = {
     aten.addbmm: _only_for_nonzero_alpha,
     aten.addmv: _only_for_nonzero_alpha,
     aten.binary_cross_entropy: _laid_out_like_first,
+    aten.index_fill: _index_fill,
     aten.linspace: _only_for_floats,
     aten.logspace: _only_for_floats,
     aten.nll_loss2d_forward: _row_major,

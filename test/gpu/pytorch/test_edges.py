@@ -112,6 +112,14 @@ def test_the_weight_norm_of_a_vector():
     same_as_eager(lambda v, g: torch._weight_norm(v, g, 0), v, g, tolerance=1e-4)
 
 
+def test_index_fill_takes_negative_indices():
+    def f(x, y, index):
+        y.index_fill_(0, index, 3.0)
+        return x.index_fill(1, index, 2.0)
+
+    same_as_eager(f, rand(2, 4, grad=True), rand(5), tensor([-1, 1]))
+
+
 class Noisy(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -214,6 +222,7 @@ OUT_OF_RANGE = {
     "index_select": (lambda x, i: x.index_select(1, i), [4, -1]),
     "index_put": (lambda x, i: x.index_put((i,), x * 2), [4, -5]),
     "index_copy": (lambda x, i: x.index_copy(0, i, x * 2), [4, -1]),
+    "index_fill": (lambda x, i: x.index_fill(0, i, 2.0), [4, -5]),
     "one per row": (lambda x, i: x.scatter(1, i[:, None], 1.0), [4, -1]),
     "one_hot": (lambda x, i: F.one_hot(input=i, num_classes=4) * x, [4, -1]),
 }
