@@ -2,8 +2,8 @@
 
 A graph passes through these modules:
 
-1. `written_out`, `scans` and `resizing` replace a few calls in Dynamo's graph, before autograd sees
-   them.
+1. `decompositions`, `written_out`, `scans` and `resizing` replace a few calls in Dynamo's graph,
+   before autograd sees them.
 2. `aot` has PyTorch trace forward and backward to ATen ops, with the table of `decompositions`.
 3. `routing`, `complexes`, `convolutions`, `layouts`, `attention`, `chains`, `rewrites` and
    `updates` change those ops.
@@ -42,7 +42,10 @@ def backend(
     chosen = Options.parse(mode, options or {})
     if reason := _obstacle(module, example_inputs, chosen):
         return compiler.leave_whole(module, reason)
-    as_written = compiler.leave_whole(module, "forward-mode autograd is on")
+    original = compiler.copy_of(module.graph)
+    as_written = functools.cache(
+        lambda: compiler.leave_whole(GraphModule(module, original), "forward-mode autograd is on")
+    )
     decompositions.check_one_hot(module)
     decompositions.gather_bags(module, chosen)
     write_out_attention(module, chosen)
@@ -59,7 +62,7 @@ def backend(
         functools.partial(compiler.compile_backward, options=chosen),
         _recorder() if chosen.cuda_graphs and chosen.device == "cuda" else None,
     )
-    return lambda *args: (as_written if aot.in_forward_mode() else compiled)(*args)
+    return lambda *args: (as_written() if aot.in_forward_mode() else compiled)(*args)
 
 
 def _recorder() -> Callable[..., Any]:

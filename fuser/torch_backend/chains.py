@@ -23,7 +23,7 @@ from fuser.torch_backend.nodes import (
     value,
 )
 from fuser.torch_backend.options import Options
-from fuser.torch_backend.rules import Kind, rule_for
+from fuser.torch_backend.rules import Kind, kind_of
 from fuser.torch_backend.rules.sources import draw, keeps
 
 MAX_NODES = 128
@@ -34,9 +34,7 @@ _RESHAPES = (aten.view, aten._unsafe_view, aten.reshape, aten.expand, aten.alias
 
 @dataclass(eq=False)
 class Chain:
-    """`scores` are the results of products and what follows element by element, up
-    to the `ends`.
-    """
+    """`scores` are the results of products, and what follows element by element up to `ends`."""
 
     scores: dict[Node, None] = field(default_factory=dict)
     ends: dict[Node, None] = field(default_factory=dict)
@@ -84,16 +82,14 @@ def _from(first: Node, options: Options, forward_only: bool) -> Chain | None:
         for user in node.users:
             if forward_only and (aot.is_backward(user) or not _reaches_forward_use(user)):
                 continue
-            rule = rule_for(user.target) if user.op == "call_function" else None
-            if user.target is aten.sym_size.int or (
-                rule and rule.kind is Kind.SOURCE and _is_like(user, node)
-            ):
+            kind = kind_of(user)
+            if user.target is aten.sym_size.int or (kind is Kind.SOURCE and _is_like(user, node)):
                 continue
-            if rule is None or len(chain.scores) > MAX_NODES:
+            if kind is None or len(chain.scores) > MAX_NODES:
                 return None
-            if user.target in _PRODUCTS or rule.kind is Kind.REDUCTION:
+            if user.target in _PRODUCTS or kind is Kind.REDUCTION:
                 chain.ends[user] = None
-            elif rule.kind not in (Kind.VIEW, Kind.POINTWISE) or elements(user) != elements(first):
+            elif kind not in (Kind.VIEW, Kind.POINTWISE) or elements(user) != elements(first):
                 return None
             elif user not in chain.scores:
                 pending.append(user)
@@ -147,9 +143,7 @@ def hash_dropout(graph: Graph, options: Options) -> None:
 
 
 def recompute_scores(graph: Graph, options: Options) -> None:
-    """In a joint graph, has the backward pass compute the scores again from the
-    saved statistics.
-    """
+    """In a joint graph, has the backward pass compute the scores again from saved statistics."""
     if not any(map(aot.is_backward, graph.nodes)):
         return
     for chain in find(graph, options, forward_only=True):
@@ -166,9 +160,7 @@ def recompute_scores(graph: Graph, options: Options) -> None:
 
 
 def _inverted(statistic: Node) -> Node:
-    """For the sum that only divides a softmax's exponentials, the reciprocal that
-    then scales them.
-    """
+    """For a sum that only divides a softmax's exponentials, the reciprocal that now scales them."""
     (quotient, *others), terms = statistic.users, statistic.args[0]
     divides = quotient.target is aten.div.Tensor and quotient.args == (terms, statistic)
     if others or not divides or packet(statistic) is not aten.sum or packet(terms) is not aten.exp:
@@ -189,8 +181,7 @@ def _cheaper_than_saved(chain: Chain) -> set[Node]:
     pending = [x for node in found if node.target not in _PRODUCTS for x in node.all_input_nodes]
     while pending:
         node = pending.pop()
-        rule = rule_for(node.target) if node.op == "call_function" else None
-        cheap = rule is not None and rule.kind in (Kind.VIEW, Kind.POINTWISE, Kind.SOURCE)
+        cheap = kind_of(node) in (Kind.VIEW, Kind.POINTWISE, Kind.SOURCE)
         if node not in found and cheap and (elements(node) >= area or _is_formula(node)):
             found.add(node)
             pending += node.all_input_nodes
@@ -210,13 +201,14 @@ def _is_formula(node: Node, depth: int = 8) -> bool:
     """Whether a node depends on no tensor that the graph is given."""
     if not isinstance(value(node), torch.Tensor):
         return True
-    plain = node.op == "call_function" and rule_for(node.target) is not None and depth > 0
+    plain = kind_of(node) is not None and depth > 0
     return plain and all(_is_formula(x, depth - 1) for x in node.all_input_nodes)
 
 
 def _sum_over_features(output: Node) -> None:
-    """With O = P @ V and dP = dO @ V.T, the sum of P * dP over keys is that of O * dO over
-    features.
+    """Replaces the sum of P * dP over the keys by that of O * dO over the features.
+
+    They are equal, since O = P @ V and dP = dO @ V.T.
     """
     weights, values = output.args
     wanted = _factors(weights)

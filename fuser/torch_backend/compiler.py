@@ -70,12 +70,18 @@ def compile_backward(module: GraphModule, options: Options) -> aot.Boxed:
     def run(arguments: list[Any]) -> Sequence[Any]:
         missing = tuple(i for i in gradients if arguments[i] is None)
         with aot.without_autocast():
-            if missing not in compiled:
-                with lock:
+            with lock:
+                if missing not in compiled:
                     compiled[missing] = _compile(module, "backward", missing, options, donated)
             return compiled[missing](arguments)
 
     return run
+
+
+def copy_of(graph: Graph) -> Graph:
+    copy = Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return copy
 
 
 def leave_whole(module: GraphModule, reason: str) -> Callable[..., Any]:
@@ -93,8 +99,7 @@ def _compile(
     options: Options,
     donated: Collection[int] = (),
 ) -> aot.Boxed:
-    graph = Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
+    graph = copy_of(module.graph)
     inputs = graph.find_nodes(op="placeholder")
     constants = graph.find_nodes(op="get_attr")
     attributes = {node: operator.attrgetter(node.target)(module) for node in constants}

@@ -42,11 +42,14 @@ def test_an_input_that_has_no_memory():
 
 
 def test_a_tangent_is_carried_also_after_a_warm_call():
-    f, x, tangent = compiled(lambda x: x.sin() * 2), rand(8), rand(8, seed=1)
+    def resized(x):
+        return torch.nn.functional.interpolate(x, scale_factor=2)
+
+    f, x, tangent = compiled(lambda x: resized(x.sin())), rand(1, 1, 8), rand(1, 1, 8, seed=1)
     f(x)
     with forward_ad.dual_level():
         got = forward_ad.unpack_dual(f(forward_ad.make_dual(x, tangent))).tangent
-    torch.testing.assert_close(got, 2 * x.cos() * tangent)
+    torch.testing.assert_close(got, resized(x.cos() * tangent))
 
 
 def test_a_jagged_tensor():
