@@ -22,7 +22,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import compare
-import numpy as np
+import numpy_workloads
 import torch
 import workloads
 from xdsl.passes import ModulePass
@@ -31,25 +31,6 @@ import fuser
 from fuser.dialects.target import TARGETS, Target, set_target
 from fuser.runtime.compile import find_device
 
-
-def _gelu(x):
-    x = x.astype(np.float32)
-    return x * fuser.ops.sigmoid(x * (1.5957691216 + 0.0713548163 * x * x))
-
-
-def _silu(x):
-    x = x.astype(np.float32)
-    return x * fuser.ops.sigmoid(x)
-
-
-FUNCTIONS = {
-    "matmul_nt": lambda a, b: a @ b.T,
-    "matmul_nn": lambda a, b: a @ b,
-    "matmul_tn": lambda a, b: a.T @ b,
-    "linear_gelu": lambda a, b, bias: _gelu(a @ b.T + bias).astype(a.dtype),
-    "linear_residual": lambda a, b, residual: a @ b.T + residual,
-    "gated_mlp": lambda a, gate, up: _silu(a @ gate.T).astype(a.dtype) * (a @ up.T),
-}
 NAMED = {w.name: w for w in workloads.WORKLOADS if w.family == "matmul"}
 
 
@@ -80,7 +61,7 @@ def from_the_manual(name: str):
 def jitted(case: str, plan: str):
     keywords = ast.parse(f"plan({plan})", mode="eval").body.keywords
     fields = {keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords}
-    fn = FUNCTIONS[workload(case).fn.__name__]
+    fn = getattr(numpy_workloads, workload(case).fn.__name__)
     if "arch" in fields:
         own = find_device("cuda").target
         other = replace(TARGETS[fields["arch"]], multiprocessors=own.multiprocessors)

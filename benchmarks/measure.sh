@@ -15,9 +15,8 @@ shapes="matmul_nt:1024x1024x1024 matmul_nt:2048x2048x2048 matmul_nt:16384x768x30
 
 measure() {
     case $1 in
-    models) models --with inductor,fuser ;;
-    errors) models --with eager --jobs jobs.py --jobs more_jobs.py ;;
-    more_models) models --with inductor,fuser --jobs more_jobs.py ;;
+    models) models --with eager,inductor,fuser ;;
+    more_models) models --with eager,inductor,fuser --jobs more_jobs.py ;;
     graphs) models --with inductor_graphs,fuser_graphs --only $training ;;
     causal) models --with inductor_causal,fuser --only gpt2,llama,moe ;;
     suite) compare --with eager,inductor,fuser,jit,symbolic ;;
@@ -32,7 +31,7 @@ measure() {
     esac
 }
 
-[ $# -gt 0 ] || set -- models errors more_models graphs causal suite other attention products ordered matmuls cliffs host
+[ $# -gt 0 ] || set -- models more_models graphs causal suite other attention products ordered matmuls cliffs host
 scratch=$(mktemp -d) && trap 'rm -rf "$scratch"' EXIT
 for part in "$@"; do
     # Every first call finds the caches empty, but in two parts that repeat the jobs of `models`.

@@ -1,6 +1,6 @@
 """The workloads of `workloads.py` as plain NumPy functions, for `fuser.jit`.
 
-`NUMPY` gives each workload's function by the workload's name.
+Each function has the name of its original.
 """
 
 import ml_dtypes
@@ -184,46 +184,3 @@ def linear_residual(a, b, residual):
 
 def gated_mlp(a, gate, up):
     return (silu(f32(a @ gate.T)) * (a @ up.T)).astype(a.dtype)
-
-
-NUMPY = {
-    "bias_gelu": bias_gelu,
-    "swiglu": swiglu,
-    "swiglu_bwd": swiglu_bwd,
-    "odd_shape": scale_bias_relu,
-    "rope": rope,
-    "transpose_add": transpose_add,
-    "adamw": adamw,
-    "sum_rows": sum_rows,
-    "sum_columns": sum_columns,
-    "sum_columns_narrow": sum_columns,
-    "grad_norm": grad_norm,
-    "gelu_bias_bwd": gelu_bias_bwd,
-    "rmsnorm": rmsnorm,
-    "rmsnorm_heads": rmsnorm,
-    "add_rmsnorm": add_rmsnorm,
-    "rmsnorm_fp8": rmsnorm_fp8,
-    "layernorm": layernorm,
-    "masked_softmax": masked_softmax,
-    "softmax_long": softmax,
-    "softmax_bwd": softmax_bwd,
-    "cross_entropy": cross_entropy,
-    "cross_entropy_grad": cross_entropy_grad,
-    "rmsnorm_bwd": rmsnorm_bwd,
-    "layernorm_bwd": layernorm_bwd,
-    "groupnorm_silu": groupnorm_silu,
-    "batchnorm_nhwc_relu": batchnorm_nhwc_relu,
-    "decode_add_rmsnorm": add_rmsnorm,
-    "decode_softmax": softmax,
-    "small_layernorm_bwd": layernorm_bwd,
-    "nt_4096": matmul_nt,
-    "nn_8192": matmul_nn,
-    "tn_weight_grad": matmul_tn,
-    "nt_ragged": matmul_nt,
-    "linear_gelu": linear_gelu,
-    "linear_residual": linear_residual,
-    "gated_mlp": gated_mlp,
-    "split_k_square": matmul_nt,
-    "split_k_lora_grad": matmul_tn,
-    "split_k_decode": matmul_nt,
-}

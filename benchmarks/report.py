@@ -98,8 +98,14 @@ def cliffs(rows: list[dict]) -> str:
 
 
 def models(jobs: dict[str, dict[str, dict]]) -> str:
-    """Each cell lists the contenders in order. A speed is the last one's against the first."""
-    jobs = {name: list(job.values()) for name, job in jobs.items() if len(job) > 1}
+    """Each cell lists the contenders in order, and eager mode only for its error, at the end.
+
+    A speed is the last contender's against the first's.
+    """
+    eager = {name: [job["eager"]] if "eager" in job else [] for name, job in jobs.items()}
+    jobs = {name: [row for who, row in job.items() if who != "eager"] for name, job in jobs.items()}
+    failed = [[name, "failed"] for name, job in jobs.items() if len(job) < 2]
+    jobs = {name: job for name, job in jobs.items() if len(job) > 1}
     figures = {"busy_ms": ".2f", "step_ms": ".2f", "first_s": ".1f", "extra_gib": ".1f"}
     speeds = {
         key: {name: job[0][key] / job[-1][key] for name, job in jobs.items()}
@@ -109,11 +115,12 @@ def models(jobs: dict[str, dict[str, dict]]) -> str:
     for name, job in jobs.items():
         lines.append([name])
         for key, form in (figures | {"error": ".4f"}).items():
-            lines[-1].append(", ".join(format(row[key], form) for row in job))
+            rows = job + eager[name] * (key == "error")
+            lines[-1].append(", ".join(format(row[key], form) for row in rows))
             lines[-1] += [f"{speeds[key][name]:.2f}"] if key in speeds else []
     busy, step = (f"**{geometric_mean(speed.values()):.2f}**" for speed in speeds.values())
     head = "job", "GPU time", "speed", "wall time", "speed", "first step, s", "GiB", "error"
-    return markdown(head, [*lines, ["**mean speed**", "", busy, "", step, "", "", ""]])
+    return markdown(head, [*lines, *failed, ["**mean speed**", "", busy, "", step, "", "", ""]])
 
 
 def plot_suite(rows: list[dict], file: Path) -> None:

@@ -31,7 +31,8 @@ def test_speeds_are_against_the_floor_or_the_best_peer(tmp_path):
         ],
         "models": {
             "f": {"inductor": job(8), "fuser": job(2)},
-            "g": {"inductor": job(1), "fuser": job(1)},
+            "g": {"eager": job(9), "inductor": job(1), "fuser": job(1)},
+            "h": {"inductor": job(1)},
         },
     }
     for part, rows in results.items():
@@ -40,5 +41,6 @@ def test_speeds_are_against_the_floor_or_the_best_peer(tmp_path):
     assert "| **mean speed** | 1 | **0.500** | **1.000** |" in text
     assert "| **mean speed** | 1 | **0.667** | **1.000** | **2.000** |" in text
     assert "| d | 8.0 | cudnn 15.0 | 10.0 (wrong) | 1.50 | 2, 2 |" in text
+    assert "| 1.0, 1.0 | 0.0100, 0.0100, 0.0100 |" in text and "| h | failed |" in text
     assert "| e | 2.00 | 0.50 | 5, f |" in text
     assert "| **mean speed** |  | **2.00** |  | **1.00** |" in text

@@ -12,7 +12,7 @@ from support.interpreting import Interpreted
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 WORKLOADS = runpy.run_path(str(BENCHMARKS / "workloads.py"))["WORKLOADS"]
-NUMPY = runpy.run_path(str(BENCHMARKS / "numpy_workloads.py"))["NUMPY"]
+NUMPY = runpy.run_path(str(BENCHMARKS / "numpy_workloads.py"))
 
 
 def small(extent):
@@ -28,10 +28,6 @@ def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
 
 
-def test_every_workload_has_a_numpy_function():
-    assert list(NUMPY) == [workload.name for workload in WORKLOADS]
-
-
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
 def test_it_matches_the_original(workload):
     torch.manual_seed(0)
@@ -40,7 +36,7 @@ def test_it_matches_the_original(workload):
         for a in workload.args
     ]
     arrays = [to_numpy(tensor) for tensor in tensors]
-    results = as_tuple(Interpreted(NUMPY[workload.name], *arrays)(*arrays))
+    results = as_tuple(Interpreted(NUMPY[workload.fn.__name__], *arrays)(*arrays))
     for actual, original in zip(results, as_tuple(workload.fn(*tensors)), strict=True):
         expected = to_numpy(original)
         assert actual.dtype == expected.dtype
