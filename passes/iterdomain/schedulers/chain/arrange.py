@@ -215,7 +215,7 @@ class Arrangement:
     def _output(self, stage: Stage) -> None:
         """Stores a result by TMA if it is contiguous `across` or `down`, else from registers."""
         stream, loops = self.stream, Tiles(stage)
-        width = stage.domain[len(stream.rows) :]
+        width = stage.domain[len(stream.batch) + 1 :]
         outer = self._outer(loops)
         group, row = self._rows(loops)
         if not width:
