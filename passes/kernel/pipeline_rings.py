@@ -34,6 +34,7 @@ from fuser.dialects.kernel.control import ForOp, FuncOp, LetOp
 from fuser.dialects.kernel.memory import AsyncCopyOp, LoadOp, MemoryOp
 from fuser.dialects.kernel.rings import ProducerOp, RingAcquireOp, RingCommitOp, RingOp, RingWaitOp
 from fuser.dialects.kernel.sync import BarrierOp, CommitOp, WaitOp
+from fuser.dialects.kernel.tiles import MmaOp
 from fuser.dialects.navigation import ancestor_in, ancestors, block_of, replace, users
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import BindOp
@@ -132,8 +133,8 @@ def _run_ahead(loop: ForOp, rings: Sequence[RingOp], names: Names) -> None:
     def filling(at: Sequence[Expr], wanted: Sequence[Expr]) -> list[Op]:
         ops: list[Op] = []
         for (_, fill), index, condition in zip(fills, at, wanted, strict=True):
-            if (guard := all_of([condition, less(index, loop.extent)])).hi:
-                ops += guarded(guard, clone(body, {i: index}, fill))
+            if all_of([condition, exists := less(index, loop.extent)]).hi:
+                ops += guarded(condition, _only_if(exists, clone(body, {i: index}, fill), loop))
         return [*ops, *map(RingCommitOp, counted)]
 
     steps = [op for h in counted for op in users(h) if isinstance(op, RingCommitOp | RingWaitOp)]
@@ -158,6 +159,21 @@ def _run_ahead(loop: ForOp, rings: Sequence[RingOp], names: Names) -> None:
         index = round_ * period + slot
         unrolled = guarded(less(index, loop.extent), clone(ops_in(loop.body), {i: index}))
         replace(loop, [ForOp(round_, [ForOp(slot, unrolled, "unroll")])])
+
+
+def _only_if(guard: Expr, fill: list[Op], loop: ForOp) -> list[Op]:
+    """Keeps a fill from reading past the loop's end.
+
+    Beside `mma.sync`, asynchronous copies write zeros there instead. That spares a branch, across
+    which ptxas could not mix them with the work on the next slot.
+    """
+    moves = [x for op in fill for x in walk(op, MemoryOp)]
+    copies = [x for x in moves if isinstance(x, AsyncCopyOp)]
+    if copies != moves or all(product.queue for product in walk(loop, MmaOp)):
+        return guarded(guard, fill)
+    for copy in copies:
+        copy.mask = all_of([copy.mask, guard])
+    return fill
 
 
 def _remove_waits(loop: ForOp, moved: set[Op]) -> None:

@@ -93,3 +93,21 @@ kernel.func @rows(%x: !tensor.array<[9, 128], f32>, %y: !tensor.array<[9, 128], 
     }
   }
 }
+
+// -----
+
+// Beside mma.sync, a fill past the end writes zeros, and needs no branch.
+// CHECK:      kernel.for i < 9 {
+// CHECK-NEXT:   kernel.ring_wait %ring
+// CHECK-NOT:    kernel.if
+// CHECK:        kernel.cp_async 8 from {{.*}} if i < 7
+kernel.func @product(%x: !tensor.array<[9, 256], f16>) grid [1, 1, 1] block [32, 1, 1] {
+  %s = kernel.alloc : !tensor.array<[256], f16, shared> stages 3
+  %a = kernel.alloc : !tensor.array<[8], f16, local>
+  %d = kernel.alloc : !tensor.array<[4], f32, local>
+  kernel.for i < 9 {
+    kernel.copy 8 from %x[i * 256 + tid.x * 8] to %s[tid.x * 8] via cp.async
+    kernel.copy 8 from %s[tid.x * 8] to %a[0]
+    kernel.mma "mma.f16" 8 of %a[0], %a[0] into %d[0]
+  }
+}
