@@ -17,11 +17,11 @@ from fuser.dialects.op import Op, walk
 from fuser.dialects.target import Target, set_target
 from fuser.pipelines.pipeline import Pipeline
 from fuser.pipelines.registry import PASSES, pass_class
-from fuser.runtime import disk
+from fuser.runtime import disk, workers
 from fuser.runtime.executable import Executable, Printed
 from fuser.runtime.memo import Memo
 from fuser.runtime.program import CudaProgram, Program, SimulatedProgram
-from fuser.runtime.workers import Job, lower_all
+from fuser.runtime.workers import Job
 
 if TYPE_CHECKING:
     from fuser.backend_sim import Simulator
@@ -96,15 +96,22 @@ def build_modules(
     """Like `build_module` on each. Those that no cache has are lowered side by side."""
     jobs = [_job(targeted(module, target), pipeline) for module in modules]
     built = {job.key: known for job in jobs if (known := _cached(job.key)) is not None}
-
-    def build(job: Job, printed: Printed) -> None:
-        executable = Executable.start_building(printed, functools.partial(disk.write, job.key))
-        built[job.key] = _executables.put(job.key, executable)
-
     if missing := {job.key: job for job in jobs if job.key not in built}:
         nvrtc.warm_up(target.arch)
-        lower_all(list(missing.values()), build)
+        built |= workers.lower_all(list(missing.values()), _build)
     return [built[job.key] for job in jobs]
+
+
+def build_ahead(modules: Sequence[ModuleOp], target: Target, pipeline: Pipeline | None) -> None:
+    """Has the workers begin on modules that `build_modules` will probably be asked for."""
+    if pipeline is None or not _foreign_passes(pipeline):
+        jobs = [_job(targeted(module, target), pipeline) for module in modules]
+        workers.send([job for job in jobs if _cached(job.key) is None], _build)
+
+
+def _build(job: Job, printed: Printed) -> Executable:
+    executable = Executable.start_building(printed, functools.partial(disk.write, job.key))
+    return _executables.put(job.key, executable)
 
 
 def _job(module: ModuleOp, pipeline: Pipeline | None) -> Job:

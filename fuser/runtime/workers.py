@@ -1,8 +1,9 @@
 """Runs the passes on several modules at once, in worker processes.
 
-The passes are Python, so threads would only take turns. `multiprocessing` does not serve either:
-it forks a process that holds a GPU, or runs the user's script again. So a worker is this module,
-run as a program. It reads IR text from a pipe, and answers with the plan and the CUDA.
+The passes are Python, so threads would only take turns. `multiprocessing` cannot start the workers:
+it forks a process that holds a GPU, or runs the user's script again. So this module is run as a
+program, which imports the passes once and then forks. A worker reads IR text from its socket, and
+answers with the plan and the CUDA.
 
 Workers only save time. This process works too, and does again whatever a worker fails at, so every
 error and warning is raised here, with the user's lines.
@@ -17,10 +18,10 @@ import subprocess
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from multiprocessing.connection import Connection, Pipe
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -28,12 +29,14 @@ from fuser.dialects.module import parse
 from fuser.pipelines.pipeline import Pipeline
 from fuser.runtime import disk
 from fuser.runtime.environment import whole_number
-from fuser.runtime.executable import Printed, dumps
+from fuser.runtime.executable import Executable, Printed, dumps
 
 MOST_WORKERS = 8
 """With more, a model's slowest region decides the time anyway."""
-MODULES_PER_WORKER = 3
-"""Starting a worker takes about as long as lowering this many modules."""
+FEW_MODULES = 3
+"""Starting the workers takes about as long as lowering this many modules."""
+IDLE_SECONDS = 30
+"""The workers end once they have been given nothing for this long."""
 
 
 @dataclass(frozen=True)
@@ -46,99 +49,156 @@ class Job:
     text: str | None
 
 
-def lower_all(jobs: Sequence[Job], deliver: Callable[[Job, Printed], None]) -> None:
-    """Calls `deliver` for each job as soon as it is lowered, on any thread.
+Build = Callable[[Job, Printed], Executable]
+"""What is done with a job as soon as it is lowered, on any thread."""
+
+
+def lower_all(jobs: Sequence[Job], build: Build) -> dict[str, Executable]:
+    """What `build` gives for each job, by its key.
 
     The workers begin with the longest modules, and this process with the shortest. So it does not
     wait for the workers to start, and a few small modules are done before they have.
     """
-    portable = sorted((job for job in jobs if job.text), key=lambda job: -len(job.text or ""))
+    if sum(job.text is not None for job in jobs) >= FEW_MODULES:
+        start()
+    sent, built = send(jobs, build), {}
+    for job in sorted(jobs, key=_length):
+        there = sent.get(job.key)
+        if there is None or there.cancel() or there.exception():
+            built[job.key] = build(job, _lower(job.module, job.pipeline))
+        else:
+            built[job.key] = there.result()
+    return built
+
+
+def start() -> None:
+    """Starts the workers, if they are not running. They take a second or so to get ready."""
+    global _pool
     most = whole_number("FUSER_WORKERS", min(MOST_WORKERS, (os.cpu_count() or 1) - 1), "processes")
-    count = min(most, len(portable) // MODULES_PER_WORKER)
+    with _lock, contextlib.suppress(OSError):
+        if _pool is None and most and os.name == "posix":
+            _pool = _Pool(most)
 
-    def lower_here(job: Job) -> None:
-        deliver(job, _lower(job.module, job.pipeline))
 
-    def lower_there(job: Job) -> None:
-        deliver(job, _Worker.of_thread.worker.lower(job))
+def are_running() -> bool:
+    return _pool is not None
 
-    with _pool(count) as pool:
-        sent = {job.key: pool.submit(lower_there, job) for job in portable} if pool else {}
-        for job in (*(job for job in jobs if not job.text), *reversed(portable)):
-            if job.key not in sent or sent[job.key].cancel() or sent[job.key].exception():
-                lower_here(job)
+
+def send(jobs: Sequence[Job], build: Build) -> dict[str, Future[Executable]]:
+    """Hands the running workers, if any, those jobs that they can do and do not have already."""
+    portable = sorted((job for job in jobs if job.text), key=_length, reverse=True)
+    with _lock:
+        return {job.key: _pool.submit(job, build) for job in portable} if _pool else {}
+
+
+def stop() -> None:
+    """Has the workers end when they have done their jobs."""
+    global _pool
+    with _lock:
+        pool, _pool = _pool, None
+    if pool is not None:
+        pool.close()
+
+
+def _length(job: Job) -> int:
+    return len(job.text or "")
 
 
 def _lower(module: ModuleOp, pipeline: Pipeline | None) -> Printed:
     return Printed.of((pipeline or Pipeline.default()).run(module))
 
 
-class _Worker:
-    """One process, and the pipes to it. One thread talks to it."""
+class _Pool:
+    """The workers, and for each a thread that talks to it and takes no job until it is ready."""
 
-    of_thread = threading.local()
-
-    def __init__(self) -> None:
+    def __init__(self, count: int) -> None:
+        ours, theirs = zip(*(Pipe() for _ in range(count)), strict=True)
         settings = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-        self.process: Any = subprocess.Popen(
-            [sys.executable or "", "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+        numbers = [end.fileno() for end in theirs]
+        self._process = subprocess.Popen(
+            [sys.executable or "", "-P", "-m", __name__, *map(str, numbers)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
+            pass_fds=numbers,
             env=os.environ | settings,
         )
+        self.sockets, self._unattached, self._own = ours, list(ours), threading.local()
+        self._threads = ThreadPoolExecutor(count, "fuser-worker", self._attach)
+        self._pending: dict[str, Future[Executable]] = {}
+        self._timer = _stop_when_idle()
 
-    def attach(self) -> None:
-        """Waits until the process is ready, or has ended, and gives it to this thread."""
-        self.process.stdout.read(1)
-        self.of_thread.worker = self
+    def _attach(self) -> None:
+        self._own.socket = self._unattached.pop()
+        with contextlib.suppress(EOFError):
+            self._own.socket.recv_bytes()
 
-    def lower(self, job: Job) -> Printed:
-        pickle.dump((disk.key_of(), job.text, job.pipeline), self.process.stdin)
-        self.process.stdin.flush()
-        answer = pickle.load(self.process.stdout)
+    def submit(self, job: Job, build: Build) -> Future[Executable]:
+        self._pending = {key: old for key, old in self._pending.items() if not old.done()}
+        if job.key not in self._pending:
+            self._pending[job.key] = self._threads.submit(lambda: build(job, self._lower(job)))
+        self._timer.cancel()
+        self._timer = _stop_when_idle()
+        return self._pending[job.key]
+
+    def _lower(self, job: Job) -> Printed:
+        self._own.socket.send((disk.key_of(), job.text, job.pipeline))
+        answer = pickle.loads(self._own.socket.recv_bytes())
         if not isinstance(answer, Printed):
             raise RuntimeError("the worker could not lower the module")
         return answer
 
-
-@contextlib.contextmanager
-def _pool(count: int) -> Iterator[ThreadPoolExecutor | None]:
-    """A thread for each of `count` new workers, which takes no job until its worker is ready."""
-    workers: list[_Worker] = []
-    with contextlib.suppress(OSError):
-        while len(workers) < count:
-            workers.append(_Worker())
-    if not workers:
-        yield None
-        return
-    unattached = list(workers)
-    pool = ThreadPoolExecutor(len(workers), "fuser-worker", lambda: unattached.pop().attach())
-    try:
-        yield pool
-    finally:
-        for worker in workers:
-            worker.process.kill()
-        pool.shutdown(cancel_futures=True)
-        for worker in workers:
-            worker.process.communicate()
+    def close(self) -> None:
+        self._timer.cancel()
+        self._threads.shutdown()
+        for socket in self.sockets:
+            socket.close()
+        self._process.wait()
 
 
-def _serve() -> None:
-    """What a worker does, until it is killed or its input ends."""
-    requests, answers = sys.stdin.buffer, sys.stdout.buffer
-    Pipeline.default()  # This imports the passes.
-    warnings.simplefilter("error")
-    answers.write(b"!")
+def _stop_when_idle() -> threading.Timer:
+    timer = threading.Timer(IDLE_SECONDS, stop)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+def _forget_pool() -> None:
+    """A child that the user's program forks has none of the pool's threads."""
+    global _pool, _lock
+    for socket in _pool.sockets if _pool else ():
+        socket.close()
+    _pool, _lock = None, threading.Lock()
+
+
+_pool: _Pool | None = None
+_lock = threading.Lock()
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_forget_pool)
+
+
+def _serve(socket: Connection) -> None:
+    """What a worker does, until the other end of its socket is closed."""
+    socket.send_bytes(b"ready")
     while True:
-        answers.flush()
-        version, text, pipeline = pickle.load(requests)
+        version, text, pipeline = socket.recv()
         answer = None
         if version == disk.key_of():  # Else fuser's files have changed since the caller read them.
             with contextlib.suppress(Exception):
                 answer = _lower(parse(text), pipeline)
-        answers.write(dumps(answer))
+        socket.send_bytes(dumps(answer))
+
+
+def _main() -> None:
+    Pipeline.default()  # This imports the passes.
+    sockets = [Connection(int(number)) for number in sys.argv[1:]]
+    while len(sockets) > 1 and os.fork():
+        sockets.pop().close()
+    own = sockets.pop()
+    sockets.clear()  # A socket that another worker held open would hide the end of this one.
+    warnings.simplefilter("error")
+    _serve(own)
 
 
 if __name__ == "__main__":
-    _serve()
+    _main()

@@ -23,12 +23,16 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from fuser.runtime import workers
 from fuser.torch_backend import aot, compiler, decompositions, resizing, rewrites, scans
 from fuser.torch_backend.options import Options
 from fuser.torch_backend.reporting import Report, report
 from fuser.torch_backend.written_out import write_out_attention
 
 __all__ = ["Report", "backend", "report"]
+
+MANY_NODES = 64
+"""For a graph of this size, the workers get ready while PyTorch traces it."""
 
 
 def backend(
@@ -42,6 +46,8 @@ def backend(
     chosen = Options.parse(mode, options or {})
     if reason := _obstacle(module, example_inputs, chosen):
         return compiler.leave_whole(module, reason)
+    if chosen.device == "cuda" and not chosen.autotune and len(module.graph.nodes) >= MANY_NODES:
+        workers.start()
     original = compiler.copy_of(module.graph)
     as_written = functools.cache(
         lambda: compiler.leave_whole(GraphModule(module, original), "forward-mode autograd is on")
@@ -52,16 +58,18 @@ def backend(
     scans.replace_gradients(module, chosen)
     resizing.replace_gradients(module, chosen)
     module.recompile()
-    compiled = aot.trace(
-        module,
-        example_inputs,
-        decompositions.table(),
-        functools.partial(compiler.rewrite_whole, options=chosen),
-        rewrites.save_values_before_updates,
-        functools.partial(compiler.compile_forward, options=chosen),
-        functools.partial(compiler.compile_backward, options=chosen),
-        _recorder() if chosen.cuda_graphs and chosen.device == "cuda" else None,
-    )
+    with compiler.without_full_collections():
+        compiled = aot.trace(
+            module,
+            example_inputs,
+            decompositions.table(),
+            functools.partial(compiler.rewrite_whole, options=chosen),
+            rewrites.save_values_before_updates,
+            functools.partial(compiler.compile_forward, options=chosen),
+            functools.partial(compiler.compile_backward, options=chosen),
+            functools.partial(compiler.foresee_backward, options=chosen),
+            _recorder() if chosen.cuda_graphs and chosen.device == "cuda" else None,
+        )
     return lambda *args: (as_written() if aot.in_forward_mode() else compiled)(*args)
 
 

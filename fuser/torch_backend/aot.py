@@ -55,6 +55,7 @@ def trace(
     reconcile: Callable[[GraphModule, GraphModule], None],
     forward: Compiler,
     backward: Compiler,
+    foresee: Callable[[GraphModule], None],
     record: Callable[..., Boxed] | None = None,
 ) -> Callable[..., Any]:
     """Turns Dynamo's graph into graphs of ATen ops, and has each compiled.
@@ -62,21 +63,30 @@ def trace(
     `rewrite` sees the whole program once: in training, before it is cut into forward and backward.
     `reconcile` sees those two graphs right after the cut.
     `backward` must accept None for the gradient of an output that the loss does not depend on.
+    `foresee` is shown the backward graph before the forward one is compiled.
     `record` wraps each compiled graph in a CUDA graph. With it, such a gradient is zeros instead.
     """
+
+    later: list[GraphModule] = []
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
         rewrite(joint)
         halves = min_cut_rematerialization_partition(joint, *args, **kwargs)
         reconcile(*halves)
+        later.append(halves[1])
         return halves
+
+    def training(graph: GraphModule) -> Boxed:
+        while later:
+            foresee(later.pop())
+        return forward(graph)
 
     def inference(graph: GraphModule) -> Boxed:
         rewrite(graph)
         return forward(graph)
 
     compiled = aot_autograd(
-        fw_compiler=_boxed(forward, record, "forward"),
+        fw_compiler=_boxed(training, record, "forward"),
         bw_compiler=_boxed(backward, record, "backward"),
         inference_compiler=_boxed(inference, record, "inference"),
         partition_fn=partition,

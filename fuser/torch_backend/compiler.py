@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import math
 import operator
 import threading
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from fuser.dialects.errors import FuserError
 from fuser.dialects.types import FULL_ALIGNMENT
+from fuser.runtime import workers
 from fuser.torch_backend import (
     aot,
     attention,
@@ -36,7 +40,9 @@ from fuser.torch_backend.regions import Region, Unit, plan
 from fuser.torch_backend.reporting import RECORDING, GraphReport, Left, record
 from fuser.torch_backend.roles import Role, Roles
 from fuser.torch_backend.rules import Kind, kind_of
-from fuser.torch_backend.variants import Variants
+from fuser.torch_backend.variants import Call, Variants
+
+_NEVER = 1 << 30
 
 
 def rewrite_whole(module: GraphModule, options: Options) -> None:
@@ -78,6 +84,21 @@ def compile_backward(module: GraphModule, options: Options) -> aot.Boxed:
     return run
 
 
+@aot.real_tensors()
+def foresee_backward(module: GraphModule, options: Options) -> None:
+    """Has the workers compile a backward graph's regions while the forward graph is dealt with.
+
+    The backward pass then finds them in the cache, unless some of its gradients are None. Whatever
+    is wrong with the graph is reported then.
+    """
+    if workers.are_running() and not options.autotune:
+        with contextlib.suppress(FuserError), aot.without_autocast():
+            for together in _Planned(
+                module, (), options, aot.donated_positions()
+            ).first_calls.values():
+                Variants.compile_ahead(together)
+
+
 def copy_of(graph: Graph) -> Graph:
     copy = Graph()
     copy.output(copy.graph_copy(graph, {}))
@@ -91,7 +112,24 @@ def leave_whole(module: GraphModule, reason: str) -> Callable[..., Any]:
     return _recorded(module.forward, summary)
 
 
+@contextlib.contextmanager
+def without_full_collections() -> Iterator[None]:
+    """Keeps the garbage collector to the young objects.
+
+    Compiling makes so many objects that it would walk the whole heap every few seconds, which
+    takes half a second once PyTorch is loaded.
+    """
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        if old != _NEVER:  # Otherwise an outer call, or another thread's, restores it.
+            gc.set_threshold(young, middle, old)
+
+
 @aot.real_tensors()
+@without_full_collections()
 def _compile(
     module: GraphModule,
     kind: str,
@@ -99,63 +137,81 @@ def _compile(
     options: Options,
     donated: Collection[int] = (),
 ) -> aot.Boxed:
-    graph = copy_of(module.graph)
-    inputs = graph.find_nodes(op="placeholder")
-    constants = graph.find_nodes(op="get_attr")
-    attributes = {node: operator.attrgetter(node.target)(module) for node in constants}
-    for node, constant in attributes.items():
-        if value(node) is None and isinstance(constant, torch.Tensor):
-            node.meta["val"] = constant
-    absent = [inputs[i] for i in missing]
-    rewrites.assume_zero(graph, absent)
-    rewrites.read_constants_directly(graph, options)
-    rewrites.fill_empty_tensors(graph)
-    rewrites.drop_unused(graph)
-    ordering.drop_unused_indices(graph)
-    ordering.inline_combiners(graph, attributes)
-    updates.spare_copies_for_custom_ops(graph)
-    updates.update_in_place(graph)
-    matmuls.pad_unaligned(graph, options)
-    roles = Roles(graph, options)
-    units = batched(plan(graph, roles), roles)
-    overwrite_operands(graph, units, roles, [inputs[i] for i in donated])
-    compiled, launches = _compile_regions([u for u in units if isinstance(u, Region)], roles)
-    unguarded = inputs if kind == "backward" else ()
-    run = generate(graph, roles, units, compiled, attributes, unguarded, absent)
-    distinct = dict.fromkeys(variants for _, variants in compiled.values())
+    planned = _Planned(module, missing, options, donated)
+    for together in planned.first_calls.values():
+        Variants.compile_together(together)
+    plans = [variants.compile(*call)[0].plan for variants, call in planned.calls]
+    launches = sum(step.action == "call" for plan in plans for step in plan.steps)
+    roles, units, regions = planned.roles, planned.units, planned.regions
+    unguarded = planned.inputs if kind == "backward" else ()
+    run = generate(
+        planned.graph, roles, units, regions, planned.attributes, unguarded, planned.absent
+    )
+    distinct = dict.fromkeys(variants for _, variants in regions.values())
     programs = tuple(report for variants in distinct for report in variants.reports)
     fused, left = _sides(units, roles)
     return _recorded(
-        run, GraphReport(kind, fused, left, len(compiled), len(distinct), launches, programs)
+        run, GraphReport(kind, fused, left, len(regions), len(distinct), launches, programs)
     )
 
 
-def _compile_regions(
-    regions: Sequence[Region], roles: Roles
-) -> tuple[dict[Region, tuple[Recipe, Variants]], int]:
-    """Compiles each region for the traced sizes and offsets, and counts the launches."""
-    known: dict[Hashable, Variants] = {}
-    compiled, calls = {}, []
-    first_calls: dict[Any, dict[Variants, Any]] = {}  # For each device.
-    for region in regions:
+class _Planned:
+    """A rewritten copy of a graph, cut into `units`, whose `regions` are not compiled yet.
+
+    `calls` has the traced offsets and sizes of each region. `first_calls` has, for each device, the
+    first call of each distinct region.
+    """
+
+    def __init__(
+        self,
+        module: GraphModule,
+        missing: Collection[int],
+        options: Options,
+        donated: Collection[int],
+    ) -> None:
+        self.graph = graph = copy_of(module.graph)
+        self.inputs = graph.find_nodes(op="placeholder")
+        constants = graph.find_nodes(op="get_attr")
+        self.attributes = {node: operator.attrgetter(node.target)(module) for node in constants}
+        for node, constant in self.attributes.items():
+            if value(node) is None and isinstance(constant, torch.Tensor):
+                node.meta["val"] = constant
+        self.absent = [self.inputs[i] for i in missing]
+        rewrites.assume_zero(graph, self.absent)
+        rewrites.read_constants_directly(graph, options)
+        rewrites.fill_empty_tensors(graph)
+        rewrites.drop_unused(graph)
+        ordering.drop_unused_indices(graph)
+        ordering.inline_combiners(graph, self.attributes)
+        updates.spare_copies_for_custom_ops(graph)
+        updates.update_in_place(graph)
+        matmuls.pad_unaligned(graph, options)
+        self.roles = Roles(graph, options)
+        self.units = batched(plan(graph, self.roles), self.roles)
+        overwrite_operands(graph, self.units, self.roles, [self.inputs[i] for i in donated])
+
+        self.regions: dict[Region, tuple[Recipe, Variants]] = {}
+        self.calls: list[tuple[Variants, Call]] = []
+        self.first_calls: dict[Any, dict[Variants, Call]] = {}
+        self._known: dict[Hashable, Variants] = {}
+        for region in (unit for unit in self.units if isinstance(unit, Region)):
+            self._add(region)
+
+    def _add(self, region: Region) -> None:
         recipe = describe(
-            region.inputs, region.steps, region.outputs, roles.sizes, region.overwrites
+            region.inputs, region.steps, region.outputs, self.roles.sizes, region.overwrites
         )
         device = tensors(value(region.steps[-1]))[0].device
-        if (key := (recipe.key, device)) not in known:
-            known[key] = Variants(recipe, _name(region, recipe), device, roles.options)
+        if (key := (recipe.key, device)) not in self._known:
+            self._known[key] = Variants(recipe, _name(region, recipe), device, self.roles.options)
         alignments = tuple(
             FULL_ALIGNMENT if array.memory == "value" else _traced_alignment(value(node))
             for node, array in zip(region.inputs, recipe.inputs, strict=True)
         )
-        call = alignments, [v.hint or 0 for v in recipe.symbols]
-        calls.append((known[key], call))
-        first_calls.setdefault(device, {}).setdefault(known[key], call)
-        compiled[region] = (recipe, known[key])
-    for together in first_calls.values():
-        Variants.compile_together(together)
-    plans = [variants.compile(*call)[0].plan for variants, call in calls]
-    return compiled, sum(step.action == "call" for plan in plans for step in plan.steps)
+        variants, call = self._known[key], (alignments, [v.hint or 0 for v in recipe.symbols])
+        self.calls.append((variants, call))
+        self.first_calls.setdefault(device, {}).setdefault(variants, call)
+        self.regions[region] = recipe, variants
 
 
 def _traced_alignment(x: torch.Tensor) -> int:

@@ -18,13 +18,16 @@ from fuser.dialects.target import set_target
 from fuser.dialects.types import FULL_ALIGNMENT
 from fuser.jitting.facts import History
 from fuser.passes.tensor.chains import static_sizes
-from fuser.runtime.compile import compile_modules
+from fuser.runtime.compile import build_ahead, compile_modules
 from fuser.runtime.libraries import Run
 from fuser.runtime.memo import Memo
 from fuser.runtime.program import MAX_KEYS, Program
 from fuser.torch_backend.options import Options
 from fuser.torch_backend.recipe import Recipe, translate
 from fuser.torch_backend.reporting import RegionReport
+
+Call = tuple[tuple[int, ...], Sequence[int]]
+"""The alignments of a call's inputs, and the values of the recipe's symbols."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ class Variants:
         return variant.program, variant.symbols(alignments, sizes) or {}
 
     @staticmethod
-    def compile_together(calls: Mapping[Variants, tuple[tuple[int, ...], Sequence[int]]]) -> None:
+    def compile_together(calls: Mapping[Variants, Call]) -> None:
         """Gives each a program for these alignments and sizes, sooner than one by one.
 
         All must have the same device and options, and no other thread may be compiling for them.
@@ -116,6 +119,13 @@ class Variants:
             if not x.reports:
                 set_target(module, options.target(device))
                 x.reports.append(RegionReport(x._name, x._recipe.lines, module, options.pipeline))
+
+    @staticmethod
+    def compile_ahead(calls: Mapping[Variants, Call]) -> None:
+        """Has the workers begin on what `compile_together` would compile, and does not wait."""
+        first = next(iter(calls))
+        modules = [x._translate(*call)[0] for x, call in calls.items()]
+        build_ahead(modules, first._options.target(first._device), first._options.pipeline)
 
     def _translate(
         self, alignments: tuple[int, ...], sizes: Sequence[int]

@@ -40,11 +40,18 @@ def alone():
     return [build([module])[0] for module in modules()]
 
 
+@pytest.fixture(autouse=True)
+def _workers_of_its_own():
+    workers.stop()
+    yield
+    workers.stop()
+
+
 @pytest.fixture
 def lowered_here(monkeypatch):
     """Lists what this process lowers. It waits until the worker has had a go at all the rest."""
     here, there = [], []
-    lower_here, lower_there = workers._lower, workers._Worker.lower
+    lower_here, lower_there = workers._lower, workers._Pool._lower
 
     def patient(module, pipeline):
         deadline = time.monotonic() + 60
@@ -56,7 +63,7 @@ def lowered_here(monkeypatch):
     monkeypatch.setenv("FUSER_WORKERS", "1")
     monkeypatch.setattr(workers, "_lower", patient)
     monkeypatch.setattr(
-        workers._Worker, "lower", lambda self, job: there.append(job) or lower_there(self, job)
+        workers._Pool, "_lower", lambda self, job: there.append(job) or lower_there(self, job)
     )
     return here
 
@@ -64,6 +71,25 @@ def lowered_here(monkeypatch):
 def test_a_worker_gives_the_same_plans_and_kernels(alone, lowered_here):
     assert build(modules()) == alone
     assert len(lowered_here) <= 1
+
+
+def test_what_is_built_ahead_is_not_lowered_again(alone, monkeypatch):
+    monkeypatch.setenv("FUSER_WORKERS", "3")
+    monkeypatch.delattr(workers, "_lower")
+    fuser.clear_cache()
+    workers.start()
+    compile.build_ahead(modules(), DEFAULT_TARGET, None)
+    workers.stop()
+    built = compile.build_modules(modules(), DEFAULT_TARGET)
+    assert [(x.plan, x.sources, x.binaries) for x in built] == alone
+
+
+def test_idle_workers_end(monkeypatch):
+    monkeypatch.setenv("FUSER_WORKERS", "2")
+    monkeypatch.setattr(workers, "IDLE_SECONDS", 0.2)
+    workers.start()
+    workers._pool._process.wait(60)
+    assert not workers.are_running()
 
 
 def test_a_worker_with_other_source_files_is_not_believed(alone, lowered_here, monkeypatch):
@@ -88,7 +114,7 @@ def test_an_error_names_the_users_line(monkeypatch):
 
 def test_kernels_that_name_lines_are_lowered_here(monkeypatch):
     monkeypatch.setenv("FUSER_WORKERS", "1")
-    monkeypatch.delattr(workers, "_Worker")
+    monkeypatch.delattr(workers, "_Pool")
     annotated = modules()
     for module in annotated:
         keep_lines(module)

@@ -1,5 +1,6 @@
 """What `torch.compile` promises, one small function at a time."""
 
+import gc
 import re
 import weakref
 from importlib import metadata
@@ -11,6 +12,8 @@ from support.pytorch import DEVICE, compiled, rand, same_as_eager
 from torch.utils.checkpoint import checkpoint
 
 import fuser
+from fuser.dialects.tensor.host import entry_point
+from fuser.runtime import workers
 from fuser.torch_backend import backend, overwriting, report, variants
 
 on_gpu = pytest.mark.needs_gpu
@@ -483,3 +486,19 @@ def test_decompositions_keep_the_strides_of_pytorchs_kernels():
     same_as_eager(lambda p, q: F.binary_cross_entropy(p, q.contiguous(), reduction="none"), p, q)
     x = rand(2, 3, 4).mT.contiguous().mT
     same_as_eager(lambda x: F.batch_norm(x, None, None, training=True), x)
+
+
+def test_the_regions_of_the_backward_pass_are_foreseen(monkeypatch):
+    def f(x, w):
+        return (F.layer_norm(x, w.shape, w).sin() @ x.T).softmax(-1)
+
+    foreseen, threshold = [], gc.get_threshold()
+    monkeypatch.setattr(workers, "are_running", lambda: True)
+    monkeypatch.setattr(variants, "build_ahead", lambda modules, *_: foreseen.extend(modules))
+    with report() as seen:
+        x, w = rand(6, 8, grad=True), rand(8, grad=True)
+        got, want = (torch.autograd.grad(g(x, w)[0, 1], (x, w)) for g in (compiled(f), f))
+    torch.testing.assert_close(got, want)
+    names = [region.name for region in seen.graphs[-1].programs]
+    assert names and [entry_point(module).sym_name for module in foreseen] == names
+    assert gc.get_threshold() == threshold
