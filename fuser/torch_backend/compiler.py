@@ -88,15 +88,19 @@ def compile_backward(module: GraphModule, options: Options) -> aot.Boxed:
 def foresee_backward(module: GraphModule, options: Options) -> None:
     """Has the workers compile a backward graph's regions while the forward graph is dealt with.
 
-    The backward pass then finds them in the cache, unless some of its gradients are None. Whatever
-    is wrong with the graph is reported then.
+    The backward pass then finds them in the cache, if the guess holds that the outputs beside a
+    scalar loss get no gradient. Whatever is wrong with the graph is reported then.
     """
-    if workers.are_running() and not options.autotune:
-        with contextlib.suppress(FuserError), aot.without_autocast():
-            for together in _Planned(
-                module, (), options, aot.donated_positions()
-            ).first_calls.values():
-                Variants.compile_ahead(together)
+    if not workers.are_running() or options.autotune:
+        return
+    inputs = module.graph.find_nodes(op="placeholder")
+    gradients = aot.gradient_positions(module.graph)
+    others = [i for i in gradients if value(inputs[i]).ndim]
+    missing = others if others != gradients and not options.cuda_graphs else []
+    with contextlib.suppress(FuserError), aot.without_autocast():
+        planned = _Planned(module, missing, options, aot.donated_positions())
+        for together in planned.first_calls.values():
+            Variants.compile_ahead(together)
 
 
 def copy_of(graph: Graph) -> Graph:
