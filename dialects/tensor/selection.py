@@ -14,8 +14,8 @@ from fuser.dialects.tensor.builder import Builder, shape_of
 from fuser.dialects.tensor.ordered import SortOp
 from fuser.dialects.types import dtype_of
 
-MIN_CHUNK = 4
-"""Top-k looks at the maxima of chunks first, if those can be this long."""
+MIN_CHUNK = 8
+"""Top-k stores the maxima of chunks first, if k chunks of this length are half the axis at most."""
 
 
 def _as_key(b: Builder, x: SSAValue) -> SSAValue:
@@ -47,12 +47,11 @@ def argsort(
     Unless `keep` is 0, only that many of the first are given.
     """
     length = shape_of(x)[axis].hi
-    even = math.isqrt(length // keep) if keep else 0  # Such chunks make both sorts equally long.
-    if not descending or even < MIN_CHUNK:
+    if not descending or not 0 < 2 * MIN_CHUNK * keep <= length:
         return _order(b, x, b.iota(shape_of(x), axis), length, axis, descending, keep)
-    # The largest k elements lie in the k chunks with the largest maxima. Those are stored, so the
-    # length of a chunk is rounded up.
-    chunk = 1 << (even - 1).bit_length()
+    # The largest k elements lie in the k chunks with the largest maxima. The root makes the two
+    # sorts about equally long.
+    chunk = max(1 << math.isqrt(length // keep).bit_length() - 1, MIN_CHUNK)
     x, count = _as_key(b, x), -(-length // chunk)
     x = pad(b, x, axis, 0, count * chunk - length, identity_of("max", dtype_of(x)))
     (maxima,) = b.reduce("max", b.reshape(x, with_axis(x, axis, count, chunk)), [axis + 1])
