@@ -38,6 +38,7 @@ from fuser.dialects.kernel.tiles import MmaOp
 from fuser.dialects.navigation import ancestor_in, ancestors, block_of, replace, users
 from fuser.dialects.op import Op, ops_in, walk
 from fuser.dialects.scalar import BindOp
+from fuser.dialects.types import array_of
 from fuser.passes.kernel.common.edits import clone, guarded, label, memory_of, remove_unused
 from fuser.passes.kernel.common.points import zeros
 from fuser.passes.kernel.common.slices import slice_of, writers
@@ -169,6 +170,8 @@ def _only_if(guard: Expr, fill: list[Op], loop: ForOp) -> list[Op]:
     """
     moves = [x for op in fill for x in walk(op, MemoryOp)]
     copies = [x for x in moves if isinstance(x, AsyncCopyOp)]
+    # In a short loop, the number of a slot does not wrap around, and so could leave the buffer.
+    copies = [x for x in copies if x.target_index.hi + x.width <= array_of(x.target).size.lo]
     if copies != moves or all(product.queue for product in walk(loop, MmaOp)):
         return guarded(guard, fill)
     for copy in copies:
