@@ -66,6 +66,7 @@ DEFAULT = (
     "kernel.allocate_shared",
     "kernel.insert_syncs",
     "kernel.insert_proxy_fences",
+    "kernel.rotate_fragments",
     "kernel.take_turns",
     "kernel.specialize_warps",
     "kernel.hoist_scalars",
