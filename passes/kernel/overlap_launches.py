@@ -21,11 +21,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from fuser.dialects.index import Expr, Var, all_of, estimate, less, substitute
+from fuser.dialects.index import Expr, Var, all_of, estimate, less, row_major, substitute
 from fuser.dialects.kernel.control import FuncOp, LetOp, position, size_of
 from fuser.dialects.kernel.early import AdmitNextOp, EarlyOp, PrefetchOp
-from fuser.dialects.kernel.hopper import LINE
-from fuser.dialects.kernel.memory import MemoryOp, written_by
+from fuser.dialects.kernel.hopper import LINE, TensorMapOp
+from fuser.dialects.kernel.memory import CopyOp, LoadOp, MemoryOp, written_by
 from fuser.dialects.kernel.sync import BarrierOp, ReceiveOp
 from fuser.dialects.op import ops_in, walk
 from fuser.dialects.scalar import BindOp
@@ -72,6 +72,7 @@ class OverlapLaunches(ModulePass):
                 most = SHORT_BYTES if early else TINY_BYTES
                 if may_admit and sum(map(_bytes, func.body.args)) <= most:
                     early.insert(0, AdmitNextOp())
+                early += _prefetches_beside_tma(func)
                 if walk(func, ReceiveOp):
                     early += _prefetches_ahead(func, target)
                 func.body.insert_ops_before(early, ops[0])
@@ -81,13 +82,38 @@ def _bytes(argument: SSAValue) -> int:
     return estimate(array_of(argument).size) * array_of(argument).dtype.size
 
 
+def _weights(func: FuncOp) -> list[SSAValue]:
+    least = max(
+        LEAST_BYTES, STREAMED * sum(map(_bytes, written_by(func).intersection(func.body.args)))
+    )
+    return [argument for argument in func.body.args if _bytes(argument) >= least]
+
+
 def _prefetches(func: FuncOp, target: Target) -> Iterator[PrefetchOp]:
-    launch, written = func.launch, written_by(func)
-    least = max(LEAST_BYTES, STREAMED * sum(_bytes(x) for x in func.body.args if x in written))
+    launch = func.launch
     first_wave = target.multiprocessors * (target.threads // launch.threads) // launch.cluster
     is_early = less(position(launch.bids[::-1]), first_wave)
-    for argument in (x for x in func.body.args if _bytes(x) >= least):
+    for argument in _weights(func):
         yield from _lines(func, argument, _runs(func, argument, {}), is_early)
+
+
+def _prefetches_beside_tma(func: FuncOp) -> Iterator[PrefetchOp]:
+    """Has the grid fetch the small arguments that threads read while TMA streams weights.
+
+    In device memory, each of their loads would wait behind all that fills the rings.
+    """
+    if {op.array for op in walk(func, TensorMapOp)}.isdisjoint(_weights(func)):
+        return
+    launch = func.launch
+    blocks = [*launch.bids[::-1], launch.rank]
+    line = launch.thread * size_of(blocks) + position(blocks)
+    read = {x for op in walk(func, MemoryOp) if isinstance(op, LoadOp | CopyOp) for x in op.reads}
+    for argument in (x for x in func.body.args if x in read and _bytes(x) < LEAST_BYTES):
+        if (array := array_of(argument)).memory == "global" and array.strides == row_major(
+            array.shape
+        ):
+            index = line * (LINE // array.dtype.size)
+            yield PrefetchOp(argument, index, less(index, array.size))
 
 
 def _prefetches_ahead(func: FuncOp, target: Target) -> Iterator[PrefetchOp]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fuser.dialects.index import TRUE
 from fuser.dialects.iterdomain.stages import THREAD_KINDS
-from fuser.dialects.kernel.control import size_of
+from fuser.dialects.kernel.control import extent_of, size_of
 from fuser.dialects.kernel.hopper import CHUNK, SWIZZLES
 from fuser.passes.iterdomain import values
 from fuser.passes.iterdomain.loops import Bound, Tiles
@@ -22,6 +22,8 @@ from fuser.passes.iterdomain.tensor_cores import ROWS_OF_LANES
 from fuser.passes.iterdomain.values import Value
 
 TABLE_THREADS = 128
+LOADS_AT_ONCE = 32
+"""If a thread loads no more vectors for a statistic, it does not wait for one before the next."""
 
 
 class Source(NamedTuple):
@@ -82,7 +84,9 @@ def spread_statistic(loops: Tiles, outer: list[Bound], block: tuple[int, int, in
     step, y, x, vector = loops.cut(loops.join(*summed), block[1], block[0], max(1, *widths))
     rows, z = loops.cut(row, block[2])
     threads = list(zip((x, y, z), THREAD_KINDS, strict=True))
-    loops.nest(outer, [(step, "serial"), *threads[::-1], (rows, "unroll"), (vector, "vectorize")])
+    is_short = not extent_of(step).vars and (step.hi + 1) * (rows.hi + 1) <= LOADS_AT_ONCE
+    walk = step, "unroll" if is_short else "serial"
+    loops.nest(outer, [walk, *threads[::-1], (rows, "unroll"), (vector, "vectorize")])
     stage.set_memory("shared")
 
 

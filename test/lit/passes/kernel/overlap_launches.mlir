@@ -43,3 +43,15 @@ kernel.func @scan(%x: !tensor.array<[2097152], f32>, %y: !tensor.array<[2097152]
   %v = kernel.load %x[ticket * 256 + tid.x]
   kernel.store %v to %y[ticket * 256 + tid.x]
 }
+
+// -----
+
+// While TMA streams the weights, the blocks share out the lines of what their threads read.
+// CHECK:      kernel.func @beside_tma
+// CHECK-NEXT:   kernel.fetch_line %x[tid.x * 4096 + bid.x * 32] if
+// CHECK-NOT:    kernel.fetch_line
+kernel.func @beside_tma(%w: !tensor.array<[16384, 4096], f32>, %x: !tensor.array<[8192], f32>, %y: !tensor.array<[256], f32>) grid [128, 1, 1] block [256, 1, 1] {
+  %map = kernel.tensor_map %w shape [16384, 4096] strides [4096, 1] box [128, 32]
+  %v = kernel.load %x[tid.x]
+  kernel.store %v to %y[tid.x]
+}
