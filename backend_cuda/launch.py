@@ -51,11 +51,15 @@ _lock = threading.Lock()
 
 
 class Function:
-    """A kernel that is loaded on a device."""
+    """A kernel that is loaded on a device.
+
+    A long kernel of one wave does not start early if a multiprocessor has room for more than its
+    share of the blocks. They would crowd on those that the kernel before leaves free, and stay.
+    """
 
     def __init__(self, device: Device, source: Source, cubin: bytes) -> None:
         self.most_blocks: int | None = None
-        self._follows = device.target.has_dependent_launches
+        self._follows, self._crowding = device.target.has_dependent_launches, 0
         with device.current():
             module = call(cuda.cuModuleLoadData, cubin)
             weakref.finalize(self, _idle.append, (device, module))
@@ -63,10 +67,13 @@ class Function:
             if source.shared > _STATIC_SHARED:
                 limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 call(cuda.cuFuncSetAttribute, self.handle, limit, source.shared)
-            if source.cooperative:
+            if source.cooperative or source.streaming:
                 occupancy = cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor
                 each = call(occupancy, self.handle, source.launch.threads, source.shared)
-                self.most_blocks = each * device.target.multiprocessors
+                if source.cooperative:
+                    self.most_blocks = each * device.target.multiprocessors
+                if each > source.streaming:
+                    self._crowding = source.streaming * device.target.multiprocessors
 
     def configurations(self, source: Source, symbols: Mapping[str, int]) -> Configurations | None:
         """How to launch it at these sizes; None if its grid is empty."""
@@ -76,7 +83,8 @@ class Function:
             raise ScheduleError(
                 f"the {blocks} blocks of {source.name} must run at once; {self.most_blocks} can"
             )
-        return Configurations(source, grid, self._follows) if blocks else None
+        follows = self._follows and blocks > self._crowding
+        return Configurations(source, grid, follows) if blocks else None
 
 
 class Configurations(dict[int, Any]):

@@ -17,7 +17,7 @@ from fuser.dialects.kernel.availability import require_instructions
 from fuser.dialects.kernel.control import FuncOp, Launch, RequireOp
 from fuser.dialects.kernel.early import EarlyOp
 from fuser.dialects.kernel.hopper import TensorMapOp
-from fuser.dialects.kernel.memory import AllocOp, written_by
+from fuser.dialects.kernel.memory import AllocOp, AsyncCopyOp, written_by
 from fuser.dialects.op import walk
 from fuser.dialects.target import target_of
 from fuser.dialects.tensor import host
@@ -115,6 +115,7 @@ def print_kernel(func: FuncOp) -> Source:
         launch,
         shared,
         func.cooperative,
+        func.resident if walk(func, AsyncCopyOp) else 0,
         tuple(_tensor_map(func, op) for op in maps),
         tuple(Workspace(op.array.size * op.array.dtype.size, op.zeroed) for op in workspaces),
         tuple(symbols),

@@ -38,7 +38,8 @@ class Workspace:
 class Source:
     """`text` is the function `name`, which calls `helpers`, and uses `shared` bytes.
 
-    Its parameters are, in order: `maps`, the kernel's arguments, `workspaces` and `symbols`.
+    Its parameters are, in order: `maps`, the kernel's arguments, `workspaces` and `symbols`. Unless
+    `streaming` is 0, it has rings of `cp.async`, and expects so many blocks on a multiprocessor.
     """
 
     name: str
@@ -47,6 +48,7 @@ class Source:
     launch: Launch
     shared: int
     cooperative: bool
+    streaming: int
     maps: tuple[TensorMap, ...]
     workspaces: tuple[Workspace, ...]
     symbols: tuple[Var, ...]
