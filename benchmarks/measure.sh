@@ -24,7 +24,8 @@ measure() {
     attention) compare --with libraries,own,own_symbolic --workloads attention.py ;;
     products) compare --with libraries,eager,inductor,own --workloads products.py ;;
     ordered) compare --with eager,inductor,fuser --workloads ordered.py ;;
-    matmuls) python matmul_sweep.py nt_4096 'arch="sm_80"' 'manual="by_hand"' $shapes ;;
+    matmuls) python matmul_sweep.py nt_4096 'arch="sm_80"' 'manual="by_hand"' $shapes \
+        split_k_square 'split_k=8,finish="launch"' 'split_k=8,finish="serial"' ;;
     cliffs) python cliffs.py --jobs "${JOBS:-8}" --json "$json" ;;
     host) python host_time.py ;;
     *) echo "there is no part called $1" && return 1 ;;

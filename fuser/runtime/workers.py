@@ -61,8 +61,9 @@ def lower_all(jobs: Sequence[Job], build: Build) -> dict[str, Executable]:
     """
     if sum(job.text is not None for job in jobs) >= FEW_MODULES:
         start()
-    sent, built = send(jobs, build), {}
-    for job in sorted(jobs, key=_length):
+    ordered, built = sorted(jobs, key=_length), {}
+    sent = send(ordered[1:], build)
+    for job in ordered:
         there = sent.get(job.key)
         if there is None or there.cancel() or there.exception():
             built[job.key] = build(job, _lower(job.module, job.pipeline))
@@ -85,10 +86,13 @@ def are_running() -> bool:
 
 
 def send(jobs: Sequence[Job], build: Build) -> dict[str, Future[Executable]]:
-    """Hands the running workers, if any, those jobs that they can do and do not have already."""
+    """Hands the running workers, if any, those jobs that they can do and do not have already.
+
+    Gives the outcomes of all jobs that they have not finished, by their keys.
+    """
     portable = sorted((job for job in jobs if job.text), key=_length, reverse=True)
     with _lock:
-        return {job.key: _pool.submit(job, build) for job in portable} if _pool else {}
+        return _pool.submit(portable, build) if _pool else {}
 
 
 def stop() -> None:
@@ -133,13 +137,14 @@ class _Pool:
         with contextlib.suppress(EOFError):
             self._own.socket.recv_bytes()
 
-    def submit(self, job: Job, build: Build) -> Future[Executable]:
+    def submit(self, jobs: Sequence[Job], build: Build) -> dict[str, Future[Executable]]:
         self._pending = {key: old for key, old in self._pending.items() if not old.done()}
-        if job.key not in self._pending:
-            self._pending[job.key] = self._threads.submit(lambda: build(job, self._lower(job)))
-        self._timer.cancel()
-        self._timer = _stop_when_idle()
-        return self._pending[job.key]
+        for job in (job for job in jobs if job.key not in self._pending):
+            self._pending[job.key] = self._threads.submit(lambda x: build(x, self._lower(x)), job)
+        if jobs:
+            self._timer.cancel()
+            self._timer = _stop_when_idle()
+        return self._pending
 
     def _lower(self, job: Job) -> Printed:
         self._own.socket.send((disk.key_of(), job.text, job.pipeline))

@@ -67,7 +67,6 @@ def backend(
             rewrites.save_values_before_updates,
             functools.partial(compiler.compile_forward, options=chosen),
             functools.partial(compiler.compile_backward, options=chosen),
-            functools.partial(compiler.foresee_backward, options=chosen),
             _recorder() if chosen.cuda_graphs and chosen.device == "cuda" else None,
         )
     return lambda *args: (as_written() if aot.in_forward_mode() else compiled)(*args)

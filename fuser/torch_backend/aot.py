@@ -53,17 +53,16 @@ def trace(
     decompositions: dict[Any, Callable[..., Any]],
     rewrite: Callable[[GraphModule], None],
     reconcile: Callable[[GraphModule, GraphModule], None],
-    forward: Compiler,
+    forward: Callable[[GraphModule, GraphModule | None], Boxed],
     backward: Compiler,
-    foresee: Callable[[GraphModule], None],
     record: Callable[..., Boxed] | None = None,
 ) -> Callable[..., Any]:
     """Turns Dynamo's graph into graphs of ATen ops, and has each compiled.
 
     `rewrite` sees the whole program once: in training, before it is cut into forward and backward.
     `reconcile` sees those two graphs right after the cut.
+    `forward` is also shown the backward graph, if there is one.
     `backward` must accept None for the gradient of an output that the loss does not depend on.
-    `foresee` is shown the backward graph before the forward one is compiled.
     `record` wraps each compiled graph in a CUDA graph. With it, such a gradient is zeros instead.
     """
 
@@ -77,13 +76,11 @@ def trace(
         return halves
 
     def training(graph: GraphModule) -> Boxed:
-        while later:
-            foresee(later.pop())
-        return forward(graph)
+        return forward(graph, later.pop())
 
     def inference(graph: GraphModule) -> Boxed:
         rewrite(graph)
-        return forward(graph)
+        return forward(graph, None)
 
     compiled = aot_autograd(
         fw_compiler=_boxed(training, record, "forward"),

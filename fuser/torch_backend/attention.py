@@ -122,6 +122,5 @@ def _is_causal(mask: torch.Tensor, was_boolean: bool) -> bool | None:
             return False
         past = torch.ones(mask.shape[-2:], dtype=torch.bool, device="cpu").tril()
         square = mask.shape[-1] == mask.shape[-2]
-        hidden = ~shown if was_boolean else mask <= torch.finfo(mask.dtype).min
-        hidden |= mask.double() < FAR_BELOW
+        hidden = ~shown if was_boolean else mask <= max(torch.finfo(mask.dtype).min, FAR_BELOW)
         return True if square and torch.where(past, shown, hidden).all() else None

@@ -63,8 +63,15 @@ def rewrite_whole(module: GraphModule, options: Options) -> None:
     chains.recompute_scores(graph, options)
 
 
-def compile_forward(module: GraphModule, options: Options) -> aot.Boxed:
-    return _compile(module, "forward", (), options)
+@aot.real_tensors()
+def compile_forward(
+    module: GraphModule, backward: GraphModule | None, options: Options
+) -> aot.Boxed:
+    planned = _Planned(module, (), options, ())
+    if backward is not None and workers.are_running() and not options.autotune:
+        planned.compile_ahead()
+        _foresee(backward, options)
+    return _compile(planned, "forward")
 
 
 def compile_backward(module: GraphModule, options: Options) -> aot.Boxed:
@@ -78,29 +85,26 @@ def compile_backward(module: GraphModule, options: Options) -> aot.Boxed:
         with aot.without_autocast():
             with lock:
                 if missing not in compiled:
-                    compiled[missing] = _compile(module, "backward", missing, options, donated)
+                    with aot.real_tensors(), without_full_collections():
+                        planned = _Planned(module, missing, options, donated)
+                        compiled[missing] = _compile(planned, "backward")
             return compiled[missing](arguments)
 
     return run
 
 
-@aot.real_tensors()
-def foresee_backward(module: GraphModule, options: Options) -> None:
-    """Has the workers compile a backward graph's regions while the forward graph is dealt with.
+def _foresee(backward: GraphModule, options: Options) -> None:
+    """Has the workers begin on the regions of a backward graph.
 
     The backward pass then finds them in the cache, if the guess holds that the outputs beside a
     scalar loss get no gradient. Whatever is wrong with the graph is reported then.
     """
-    if not workers.are_running() or options.autotune:
-        return
-    inputs = module.graph.find_nodes(op="placeholder")
-    gradients = aot.gradient_positions(module.graph)
+    inputs = backward.graph.find_nodes(op="placeholder")
+    gradients = aot.gradient_positions(backward.graph)
     others = [i for i in gradients if value(inputs[i]).ndim]
     missing = others if others != gradients and not options.cuda_graphs else []
     with contextlib.suppress(FuserError), aot.without_autocast():
-        planned = _Planned(module, missing, options, aot.donated_positions())
-        for together in planned.first_calls.values():
-            Variants.compile_ahead(together)
+        _Planned(backward, missing, options, aot.donated_positions()).compile_ahead()
 
 
 def copy_of(graph: Graph) -> Graph:
@@ -132,16 +136,7 @@ def without_full_collections() -> Iterator[None]:
             gc.set_threshold(young, middle, old)
 
 
-@aot.real_tensors()
-@without_full_collections()
-def _compile(
-    module: GraphModule,
-    kind: str,
-    missing: Collection[int],
-    options: Options,
-    donated: Collection[int] = (),
-) -> aot.Boxed:
-    planned = _Planned(module, missing, options, donated)
+def _compile(planned: _Planned, kind: str) -> aot.Boxed:
     for together in planned.first_calls.values():
         Variants.compile_together(together)
     plans = [variants.compile(*call)[0].plan for variants, call in planned.calls]
@@ -200,6 +195,10 @@ class _Planned:
         self._known: dict[Hashable, Variants] = {}
         for region in (unit for unit in self.units if isinstance(unit, Region)):
             self._add(region)
+
+    def compile_ahead(self) -> None:
+        for together in self.first_calls.values():
+            Variants.compile_ahead(together)
 
     def _add(self, region: Region) -> None:
         recipe = describe(

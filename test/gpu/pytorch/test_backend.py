@@ -499,6 +499,8 @@ def test_the_regions_of_the_backward_pass_are_foreseen(monkeypatch):
         x, w = rand(6, 8, grad=True), rand(8, grad=True)
         got, want = (torch.autograd.grad(g(x, w)[0, 1], (x, w)) for g in (compiled(f), f))
     torch.testing.assert_close(got, want)
-    names = [region.name for region in seen.graphs[-1].programs]
-    assert names and [entry_point(module).sym_name for module in foreseen] == names
+    names = [region.name for region in seen.regions]
+    assert (
+        seen.graphs[-1].programs and [entry_point(module).sym_name for module in foreseen] == names
+    )
     assert gc.get_threshold() == threshold
