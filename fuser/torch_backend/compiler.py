@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from fuser.dialects.errors import FuserError
 from fuser.dialects.types import FULL_ALIGNMENT
 from fuser.runtime import workers
 from fuser.torch_backend import (
@@ -103,7 +102,7 @@ def _foresee(backward: GraphModule, options: Options) -> None:
     gradients = aot.gradient_positions(backward.graph)
     others = [i for i in gradients if value(inputs[i]).ndim]
     missing = others if others != gradients and not options.cuda_graphs else []
-    with contextlib.suppress(FuserError), aot.without_autocast():
+    with contextlib.suppress(Exception), aot.without_autocast():
         _Planned(backward, missing, options, aot.donated_positions()).compile_ahead()
 
 
