@@ -30,7 +30,7 @@ from fuser.dialects.errors import ScheduleError
 from fuser.dialects.index import TRUE, ZERO, Var, all_of, bounded, equal, less
 from fuser.dialects.kernel.control import ForOp, FuncOp, IfOp, LetOp, RequireOp, loops_of_kind
 from fuser.dialects.kernel.hopper import FenceOp, TensorMapOp, TmaLoadOp, TmaStoreOp
-from fuser.dialects.kernel.memory import AllocOp, LoadOp, StoreOp, alloc_of
+from fuser.dialects.kernel.memory import AllocOp, LoadOp, StoreOp, Transfer, alloc_of
 from fuser.dialects.kernel.rings import (
     RingAcquireOp,
     RingCommitOp,
@@ -54,6 +54,8 @@ MULTICAST_BYTES = 2048
 """A smaller buffer does not repay the arrivals from other blocks that would free it."""
 MAX_EXTENT = 1 << 30
 """Coordinates have 32 bits, and those of a box may lie past the end."""
+_Step = ScalarOp | LetOp | IfOp | LoadOp | StoreOp | Transfer
+"""The ops through which a thread comes by an index that it looks up."""
 
 
 @dataclass(frozen=True)
@@ -123,19 +125,23 @@ class _Kernel:
     def _behind(self, variables: Iterable[Var]) -> set[Var]:
         """The variables that those of `variables` which a let or a bind defines are computed from.
 
-        What a block loads from its own registers or shared memory may vary with its rank.
+        What a block loads from its own registers or shared memory may vary with its rank. What a
+        thread loads from its registers also varies with all that decided what it stored there.
         """
         found: set[Var] = set()
         seen: set[Op] = set()
         pending: list[object] = [op for v in variables for op in self.definitions.get(v, ())]
         while pending:
             op = pending.pop()
-            if not isinstance(op, ScalarOp | LetOp | LoadOp) or op in seen:
+            if not isinstance(op, _Step) or op in seen:
                 continue
             seen.add(op)
             used = {v for e in op.exprs() for v in e.vars}
-            if isinstance(op, LoadOp) and op.peer is None and memory_of(op.buffer) != "global":
-                used.add(self.launch.rank)
+            for buffer in op.reads if isinstance(op, LoadOp | Transfer) else ():
+                if memory_of(buffer) != "global" and "peer" not in op.properties:
+                    used.add(self.launch.rank)
+                if memory_of(buffer) == "local":
+                    pending += [x for store in writers(buffer) for x in (store, *ancestors(store))]
             found |= used
             pending += [x.owner for x in op.operands]
             pending += [definition for v in used for definition in self.definitions.get(v, ())]

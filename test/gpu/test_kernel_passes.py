@@ -379,3 +379,10 @@ def test_loops_that_cannot_be_run_are_blamed_on_the_schedule(steps):
     fused = fuser.jit(lambda x: x.sum(1), schedule=lambda s: steps(s.reductions[0]), device="sim")
     with pytest.raises(ScheduleError, match="after merging a kept axis with a reduced one"):
         fused.lower(integers(4, 8))
+
+
+def test_tma_refuses_such_rows_also_if_they_pass_through_registers():
+    looked_up = alloc("own", 1, "local", "i32") + move("rows[tid.y]", "own[0]")
+    row = tma_row("tid.y", "tid.y * 512").replace("%rows[tid.y]", "%own[0]")
+    with pytest.raises(ScheduleError, match="one thread knows where its whole tile lies"):
+        gathered_by_tma("block [512, 2, 1]", alloc("s", 1024) + looked_up + row)
