@@ -207,7 +207,7 @@ def _bernoulli(like: Tensor, p: float, generator: Any = None) -> Any:
     """Stochastic depth and the dropout of whole channels draw their masks so."""
     if generator is not None or not 0 <= p <= 1:
         return NotImplemented
-    return (torch.rand_like(like, dtype=torch.float32) < p).to(like.dtype)
+    return (torch.rand(like.shape, dtype=torch.float32, device=like.device) < p).to(like.dtype)
 
 
 @_decomposes(aten._weight_norm_interface_backward.default)

@@ -53,7 +53,7 @@ def _arithmetic(op: str, at: Site, *operands: Operand) -> SSAValue:
     return at.b.map(op, *map(at.wide, operands))
 
 
-def _remainder(op: str, at: Site, *operands: Operand) -> SSAValue:
+def _stepwise(op: str, at: Site, *operands: Operand) -> SSAValue:
     """For these ops PyTorch rounds a scalar to the half type, which can change the whole result."""
     return _arithmetic(op, at, *(at.convert(x, at.out.dtype) for x in operands))
 
@@ -89,7 +89,7 @@ def _float_test(op: str, at: Site, x: SSAValue) -> SSAValue:
 
 for _table, _build in (
     (_ARITHMETIC, _arithmetic),
-    ({aten.fmod: "fmod", aten.remainder: "mod"}, _remainder),
+    ({aten.fmod: "fmod", aten.remainder: "mod"}, _stepwise),
     (_ROUNDINGS, _rounding),
     (_LOGICAL, _logical),
     (_COMPARISONS, _comparison),
@@ -120,6 +120,10 @@ def _sub(at: Site, x: Operand, y: Operand, alpha: Operand = 1) -> SSAValue:
 
 @pointwise(aten.div)
 def _div(at: Site, x: Operand, y: Operand, rounding_mode: str | None = None) -> SSAValue:
+    if rounding_mode == "trunc" and at.out.dtype.is_narrow_float and isinstance(y, SSAValue):
+        # PyTorch rounds the quotient of two tensors to the half type before it truncates it.
+        quotient = at.b.cast(_stepwise("div", at, x, y), at.out.dtype)
+        return _arithmetic("trunc", at, quotient)
     return _arithmetic(_DIVISIONS[rounding_mode], at, x, y)
 
 

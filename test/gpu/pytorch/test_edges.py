@@ -123,6 +123,16 @@ def test_index_fill_takes_negative_indices():
     same_as_eager(f, rand(2, 4, grad=True), rand(5), tensor([-1, 1]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_quotient_is_rounded_before_it_is_truncated(dtype):
+    steps = rand(64, dtype=dtype).abs() + 0.5
+    same_as_eager(lambda x, y: x.div(y, rounding_mode="trunc"), steps * 3, steps)
+
+
+def test_bernoulli_has_the_strides_of_eager_mode():
+    same_as_eager(lambda x: torch.bernoulli(x.t(), 1.0).view(-1), rand(3, 4), left=["randint"])
+
+
 class Noisy(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
