@@ -60,6 +60,8 @@ def rewrite_whole(module: GraphModule, options: Options) -> None:
     attention.warn_of_stored_scores(graph)
     chains.hash_dropout(graph, options)
     chains.recompute_scores(graph, options)
+    if options.cuda_graphs:
+        rewrites.move_numbers_to_device(module)
 
 
 @aot.real_tensors()

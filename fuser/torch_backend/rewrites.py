@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection
 from typing import Any
 
@@ -22,10 +23,11 @@ from fuser.torch_backend.nodes import (
     returned,
     same_layout,
     storage,
+    tensors,
     value,
 )
 from fuser.torch_backend.options import Options
-from fuser.torch_backend.recipe import Sizes
+from fuser.torch_backend.recipe import Sizes, is_scalar
 from fuser.torch_backend.rules import Kind, kind_of
 from fuser.torch_backend.rules.sources import draw
 
@@ -217,11 +219,36 @@ def assume_zero(graph: Graph, missing: Collection[Node]) -> None:
                     replace(user, other)
 
 
+def move_numbers_to_device(module: GraphModule) -> None:
+    """Makes each number that was traced as a tensor on the CPU, as in `x[0] = 1`, where it is used.
+
+    A graph with a tensor on the CPU could not be recorded as a CUDA graph.
+    """
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+        constant, users = node.args[0], list(node.users)
+        is_only_read = all(map(_reads_in_kernel, users))
+        if constant.op != "get_attr" or not is_scalar(value(node)) or not is_only_read:
+            continue
+        with aot.real_tensors():
+            number = operator.attrgetter(constant.target)(module).item()
+        for user in users:
+            like = {"dtype": value(node).dtype, "device": tensors(value(user))[0].device}
+            user.replace_input_with(node, call(node, aten.full.default, [], number, **like))
+        graph.erase_node(node)
+        if not constant.users:
+            graph.erase_node(constant)
+
+
+def _reads_in_kernel(user: Node) -> bool:
+    return kind_of(user) not in (None, Kind.VIEW) and not mutated(user)
+
+
 def read_constants_directly(graph: Graph, options: Options) -> None:
     """`torch.tensor(0.0)` is traced as a copy of a constant. A kernel can read the original."""
     for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
         for user in [] if options.covers(value(node)) else list(node.users):
-            if kind_of(user) not in (None, Kind.VIEW) and not mutated(user):
+            if _reads_in_kernel(user):
                 user.replace_input_with(node, node.args[0])
 
 

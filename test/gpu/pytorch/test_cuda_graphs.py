@@ -8,7 +8,7 @@ from support.pytorch import DEVICE, rand
 from torch._subclasses import FakeTensorMode
 
 import fuser
-from fuser.torch_backend import backend
+from fuser.torch_backend import backend, report
 from fuser.torch_backend.cuda_graphs import Recorder
 
 
@@ -47,6 +47,28 @@ def test_each_replay_reads_its_arguments_and_draws_anew():
         torch.testing.assert_close(total, x.sum(0), rtol=1e-4, atol=1e-3)
         drawn.add(noise[0].item())
     assert len(drawn) == 4
+
+
+def with_numbers(x, labels):
+    shifted = labels.roll(1, -1)
+    shifted[:, 0] = 3
+    y = x * torch.tensor(0.1)
+    y[1] = 2
+    return torch.where(y > 0, y, torch.tensor(-1.5)).sin(), shifted
+
+
+@pytest.mark.filterwarnings("error::fuser.FuserWarning")
+@pytest.mark.parametrize("trains", [False, True])
+def test_numbers_that_are_traced_as_tensors_do_not_stop_a_recording(trains):
+    fn = recorded(with_numbers)
+    for step in range(3):
+        x, labels = rand(4, 8, seed=step, grad=trains), rand(4, 8, seed=9).long()
+        with report() as seen:
+            got, want = fn(x, labels), with_numbers(x, labels)
+        torch.testing.assert_close(got, want)
+        assert not seen.left and "aten.lift_fresh_copy" not in seen.fused
+        if trains:
+            torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y, _ in (got, want)))
 
 
 @pytest.mark.parametrize(
