@@ -156,7 +156,7 @@ def plot_cliffs(rows: list[dict], file: Path) -> None:
                 axes.semilogx(lengths, shares, ".-", label=LABELS[name], color=COLOURS[name])
             axes.axhline(100, color="black", linewidth=0.8)
             axes.set(title=f"{kind}, {dtype}", xlabel="row length")
-    grid[0][0].legend(frameon=False)
+    grid[0][-1].legend(frameon=False, loc=(0.03, 0.68))
     figure.savefig(file, dpi=80)
 
 
